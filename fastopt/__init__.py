@@ -1,0 +1,18 @@
+"""Drop-in PyTorch optimizers whose steps are fused Triton kernels.
+
+The names in `__all__` are the public interface. Every submodule is internal.
+"""
+
+from fastopt.first_order.lamb import FusedLAMB, Lamb, NvLamb
+from fastopt.first_order.radam import RAdam
+from fastopt.first_order.rangerlars import RangerLars
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "FusedLAMB",
+    "Lamb",
+    "NvLamb",
+    "RAdam",
+    "RangerLars",
+]

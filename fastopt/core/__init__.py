@@ -1,0 +1,1 @@
+"""What the optimizers share: state, checkpoints, backend choice, batching and collectives."""

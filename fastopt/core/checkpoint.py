@@ -1,0 +1,97 @@
+"""Reading a `state_dict`: checking that it fits, and copying it into tensors that graphs may hold."""
+
+import copy
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastopt.core import sharding
+
+# Group keys that give an algorithm away. Any other unknown key is the user's own, and is kept.
+_MARKS = {
+    "amsgrad": "Adam or AdamW",
+    "correct_bias": "AdamW",
+    "momentum_decay": "NAdam",
+    "nesterov": "SGD",
+    "centered": "RMSprop",
+    "decoupled_weight_decay": "RAdam",
+    "grad_averaging": "LAMB",
+    "step_counter": "RangerLars",
+    "relax_factor": "MetaBalance",
+    "grad_ema_decay": "SecondOrderOptimizer",
+}
+RUN_SETTINGS = ("backend", "clip_group", "process_group")  # wrappers copy keywords into groups
+
+
+def refuse(owner: str, problem: str) -> ValueError:
+    return ValueError(f"{owner} cannot load this checkpoint: {problem}. Nothing has been changed.")
+
+
+def check_groups(owner: str, groups: list[dict[str, Any]], state_dict: dict[str, Any]) -> None:
+    if not {"state", "param_groups"} <= state_dict.keys():
+        raise refuse(owner, f"it has the keys {list(state_dict)}, where an optimizer's has state and param_groups")
+    saved_groups = state_dict["param_groups"]
+    sizes, saved_sizes = ([len(group["params"]) for group in each] for each in (groups, saved_groups))
+    if sizes != saved_sizes:
+        raise refuse(owner, f"its parameter groups have the sizes {saved_sizes}, and this optimizer's {sizes}")
+    for group, saved in zip(groups, saved_groups):
+        for key, algorithm in _MARKS.items():
+            if key in saved and key not in group:
+                raise refuse(owner, f"its group key {key!r} belongs to {algorithm}; load it into that")
+
+
+def check_state(owner: str, saved: dict[str, Any], required: Collection[str]) -> None:
+    if missing := [key for key in required if key not in saved]:
+        raise refuse(owner, f"a parameter's state has {list(saved)} but not {missing}, so it is another algorithm's")
+
+
+def saved_states(
+    groups: list[dict[str, Any]], state_dict: dict[str, Any]
+) -> Iterator[tuple[Tensor, dict[str, Any]]]:
+    """Each parameter with its saved state, which may be keyed by index or by name."""
+    for group, saved in zip(groups, state_dict["param_groups"]):
+        for param, key in zip(group["params"], saved["params"]):
+            yield param, state_dict["state"].get(key) or {}
+
+
+def detached_copy(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    if isinstance(value, dict):
+        return {key: detached_copy(item) for key, item in value.items()}
+    return copy.deepcopy(value)
+
+
+def overwrite(target: dict[str, Any], source: dict[str, Any], keys: Collection[str], written: set[int]) -> None:
+    """`target.update(source)`, except that a tensor under one of `keys` is written in place if it can be."""
+    for key, value in source.items():
+        old = target.get(key)
+        if key in keys and _same_form(old, value) and id(old) not in written:
+            written.add(id(old))
+            sharding.local(old).copy_(sharding.local(value))
+        else:
+            target[key] = value
+
+
+def _same_form(old: Any, new: Any) -> bool:
+    return (
+        isinstance(old, Tensor)
+        and not old.is_inference()
+        and (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
+        and old.stride() == new.stride()
+        and sharding.is_placed_like(old, new)
+    )
+
+
+def keep_rate_tensors(groups: list[dict[str, Any]], loaded: list[dict[str, Any]]) -> None:
+    """Put each loaded rate into the tensor that its group has, which a graph or the user may hold."""
+    values: dict[int, float] = {}
+    for group, new in zip(groups, loaded):
+        old = group.get("lr")
+        if isinstance(old, Tensor) and not old.is_meta:
+            rate = float(new["lr"])
+            # Groups that shared one tensor can go on sharing it only if they still agree.
+            shares = values.setdefault(id(old), rate) == rate
+            new["lr"] = old.fill_(rate) if shares else torch.full_like(old, rate)

@@ -1,0 +1,102 @@
+"""DTensor parameters: their local shards, and sums over the ranks that hold the others."""
+
+import inspect
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def is_sharded_type(tensor: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and absent from some builds
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def mesh_of(tensor: Any) -> Any:
+    return tensor.device_mesh if is_sharded_type(tensor) else None
+
+
+def local(tensor: Any) -> Tensor:
+    if not is_sharded_type(tensor):
+        return tensor
+    shard = tensor.to_local()
+    return shard.wait() if hasattr(shard, "wait") else shard
+
+
+def is_placed_like(tensor: Any, param: Any) -> bool:
+    mesh = mesh_of(param)
+    return mesh_of(tensor) == mesh and (mesh is None or tensor.placements == param.placements)
+
+
+def placed_like(tensor: Any, param: Any) -> Tensor:
+    """The same values, cut as the parameter is. This reduces a `Partial` tensor."""
+    if is_placed_like(tensor, param):
+        return tensor
+    if mesh_of(tensor) == mesh_of(param):
+        return tensor.redistribute(placements=param.placements)
+    whole = tensor.full_tensor() if is_sharded_type(tensor) else tensor
+    if not is_sharded_type(param):
+        return whole
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole.detach(), param.device_mesh, param.placements, src_data_rank=None)
+
+
+class MeshSum:
+    """Adds up, over one mesh, values that each rank derived from its shards of some parameters."""
+
+    def __init__(self, params: list[Any]) -> None:
+        self.mesh = mesh = params[0].device_mesh
+        if any(placement.is_partial() for param in params for placement in param.placements):
+            raise RuntimeError("A parameter with a Partial placement cannot be stepped. Redistribute it first.")
+        self.dims = [d for d in range(mesh.ndim) if any(not p.placements[d].is_replicate() for p in params)]
+        self.groups = [mesh.get_group(dim) for dim in self.dims]
+        if self.dims and mesh.ndim > 1 and mesh.size() == dist.get_world_size():
+            # One collective for all dimensions, which also gives replicas the very same bits.
+            self.dims, self.groups = list(range(mesh.ndim)), [dist.group.WORLD]
+
+    def counts(self, param: Any) -> bool:
+        """Whether this rank speaks for its shard; of a shard's replicas, only the first does."""
+        place = self.mesh.get_coordinate()
+        return all(place[dim] == 0 or not param.placements[dim].is_replicate() for dim in self.dims)
+
+    def __call__(self, values: Tensor) -> Tensor:
+        for group in self.groups:
+            dist.all_reduce(values, group=group)
+        return values
+
+
+def sum_over(group: Any, values: Tensor) -> Tensor:
+    """An all-reduce that also works on a rank whose values are on the CPU for want of parameters."""
+    if values.is_cpu and dist.get_backend(group) == "nccl":
+        values = values.to(torch.device("cuda"))
+    dist.all_reduce(values, group=group)
+    return values
+
+
+def enclosing_zero_group() -> Any:
+    """The process group of a ZeroRedundancyOptimizer that is building an optimizer, if one is.
+
+    ZeRO gives no other sign of itself, and under it a clip over this rank's tensors alone is silently wrong.
+    """
+    zero = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", None)
+    frame = inspect.currentframe()
+    while zero is not None and frame is not None:
+        if frame.f_code.co_name == "_init_local_optimizer" and isinstance(frame.f_locals.get("self"), zero):
+            return frame.f_locals["self"].process_group
+        frame = frame.f_back
+    return None
+
+
+class GroupHandle:
+    """A process group that lets its holder be copied, and pickled if the group is the default one."""
+
+    def __init__(self, group: Any = None) -> None:
+        if group is not None and not isinstance(group, dist.ProcessGroup):
+            raise ValueError(f"{group!r} is not a process group. Pass dist.group.WORLD or one from dist.new_group.")
+        self.group = None if group is dist.group.WORLD else group  # collectives take None as the default
+
+    def __deepcopy__(self, memo: dict) -> "GroupHandle":
+        return self

@@ -1,0 +1,94 @@
+"""Per-parameter state: creating it, and fitting it to a parameter that was moved, cast or loaded."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastopt.core import checks, sharding
+from fastopt.reference.layout import lies_like
+from fastopt.reference.precision import working_dtype
+
+
+class Slot(NamedTuple):
+    """One entry of a parameter's state."""
+
+    key: str
+    shape: tuple[int, ...] | None = None  # None: the parameter's shape, layout and sharding
+    dtype: torch.dtype | None = None  # None: the parameter's, but float32 at least
+    initial: float = 0.0
+
+
+REMAINDER = Slot("remainder", dtype=torch.int16)
+
+
+class State(defaultdict):
+    """`Optimizer.state`, true even when empty.
+
+    `torch.distributed.checkpoint` takes a fake step on an optimizer whose state is false, which would
+    shift every counter. It has no need to here, since `state_dict` fills in whatever is missing.
+    """
+
+    def __bool__(self) -> bool:
+        return True
+
+
+def fit_state(param: Tensor, state: dict[str, Any], slots: Sequence[Slot], taken: set[int]) -> dict[str, Any]:
+    """The state as `slots` describe it, leaving `state` as it is. Tensors that fit are not copied.
+
+    `taken` collects addresses, so that no two entries end up as one tensor.
+    """
+    fitted = {key: value for key, value in state.items() if key != REMAINDER.key}
+    for slot in slots:
+        fitted[slot.key] = fit(param, state.get(slot.key), slot, taken)
+    return fitted
+
+
+def fit(param: Tensor, value: Any, slot: Slot, taken: set[int]) -> Tensor:
+    dtype = slot.dtype or working_dtype(param.dtype)
+    shape = param.shape if slot.shape is None else slot.shape
+    if isinstance(value, Tensor) and value.is_meta and not param.is_meta:
+        value = None
+    if isinstance(value, Tensor) and value.shape != shape:
+        if shape == () and value.numel() == 1:
+            value = value.reshape(())
+        elif sharding.local(value).ne(slot.initial).any():
+            raise _misfit(param, slot, f"shape {tuple(value.shape)}")
+        else:
+            value = None  # never used, so a parameter that has been resized loses nothing
+    if not isinstance(value, Tensor):
+        if value is not None and (shape != () or not isinstance(value, int | float)):
+            raise _misfit(param, slot, f"type {type(value).__name__}")
+        return _blank(param, slot, dtype).fill_(slot.initial if value is None else value)
+
+    value = sharding.placed_like(value, param if slot.shape is None else None)
+    shard = sharding.local(value)
+    if (
+        value.dtype == dtype
+        and value.device == param.device
+        and not value.requires_grad
+        and (lies_like(shard, sharding.local(param)) if slot.shape is None else shard.is_contiguous())
+        and (address := shard.data_ptr()) not in taken
+    ):
+        if address:
+            taken.add(address)
+        return value
+    fitted = _blank(param, slot, dtype)
+    sharding.local(fitted).copy_(shard)
+    return fitted
+
+
+def _blank(param: Tensor, slot: Slot, dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False):  # it must outlive an inference-mode block that first asked for it
+        if slot.shape is None:
+            return torch.empty_like(param.detach(), dtype=dtype)
+        return torch.empty(slot.shape, dtype=dtype, device=param.device)
+
+
+def _misfit(param: Tensor, slot: Slot, found: str) -> ValueError:
+    return ValueError(
+        f"The state {slot.key!r} has {found}, which does not fit {checks.describe(param)}. Load a checkpoint "
+        "of this model, or start that parameter afresh with `del optimizer.state[parameter]`."
+    )

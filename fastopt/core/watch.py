@@ -1,0 +1,35 @@
+"""Noticing, cheaply, that a tensor is no longer what a plan was made for."""
+
+from torch import Tensor
+
+try:
+    # Checks type, dtype, device, sizes and strides in C++, six times faster than Python can read them.
+    from torch._C._dynamo.guards import TensorGuards
+except ImportError:
+    TensorGuards = None  # type: ignore[assignment,misc]
+
+
+def _forms(tensors: list[Tensor]) -> list[tuple]:
+    return [(type(t), t.dtype, t.device, t.shape, t.stride(), t.is_neg(), t.is_conj()) for t in tensors]
+
+
+class Watch:
+    """Remembers everything about some tensors but their values and addresses, and keeps none alive."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._forms = _forms(tensors)
+        self._guard(tensors)
+
+    def _guard(self, tensors: list[Tensor]) -> None:
+        self._guards = None
+        if TensorGuards is not None:
+            self._guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+    def matches(self, tensors: list[Tensor]) -> bool:
+        if self._guards is not None and self._guards.check(*tensors):
+            return True
+        # The guards also fail for what does not matter here, such as autocast being switched on.
+        if _forms(tensors) != self._forms:
+            return False
+        self._guard(tensors)
+        return True

@@ -1,0 +1,1 @@
+"""LAMB, RAdam and RangerLars."""

@@ -1,0 +1,64 @@
+"""RAdam."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from fastopt.core import checks
+from fastopt.core.state import Slot
+from fastopt.first_order.base import MOMENTS, STEP, FirstOrderOptimizer, adam_settings
+from fastopt.reference.radam import Settings
+
+
+class RAdam(FirstOrderOptimizer):
+    """Adam whose adaptive rate is rectified for its variance (Liu et al., 2020); replaces `torch.optim.RAdam`.
+
+    While ρ ≤ 5 it steps by θ ← θ − lr · m̂, and afterwards by θ ← θ − lr · r(ρ) · m̂ · √(1 − β₂ᵗ) / (√v + ε).
+    `foreach` and `capturable` change nothing. docs/optimizers.md describes the last three keywords.
+    """
+
+    _algorithm = "radam"
+    _dtypes = (*checks.FLOATS, torch.complex64, torch.complex128)
+    _needs_whole_tensors = False
+    _required_state = ("step", "exp_avg", "exp_avg_sq")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        decoupled_weight_decay: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        backend: str = "auto",
+        compensate: bool = True,
+        fused_amp: bool = False,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "maximize": maximize,
+            "foreach": foreach,
+            "capturable": capturable,
+            "decoupled_weight_decay": decoupled_weight_decay,
+            "differentiable": differentiable,
+        }
+        super().__init__(params, defaults, backend, compensate, fused_amp)
+
+    def _settings(self, group: dict[str, Any]) -> Settings:
+        if group["differentiable"]:
+            raise ValueError("differentiable=True is not supported, as the step is in place. Use torch.optim.RAdam.")
+        return Settings(*adam_settings(group), bool(group["decoupled_weight_decay"]), bool(group["maximize"]))
+
+    def _slots(self, param: Tensor) -> Sequence[Slot]:
+        return (STEP, *MOMENTS)

@@ -1,0 +1,32 @@
+"""How a tensor's elements lie in memory."""
+
+import torch
+from torch import Tensor
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill one block of memory, in any order of axes."""
+    if tensor.is_contiguous():
+        return True
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape)):
+        if size > 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def lies_like(tensor: Tensor, weight: Tensor) -> bool:
+    """Whether `tensor` is laid out as `torch.empty_like(weight)` is, so that both pair by address."""
+    if tensor.is_neg() or tensor.is_conj():
+        return False
+    if tensor.is_contiguous() and weight.is_contiguous():
+        return True
+    if not is_dense(weight):
+        weight = torch.empty_like(weight, device="meta")
+    return all(a == b or size == 1 for a, b, size in zip(tensor.stride(), weight.stride(), weight.shape))
+
+
+def memory_order(tensor: Tensor) -> Tensor:
+    """The elements as one vector in any order: a view, unless the tensor has gaps."""
+    return tensor.as_strided((tensor.numel(),), (1,)) if is_dense(tensor) else tensor.reshape(-1)

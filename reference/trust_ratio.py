@@ -1,0 +1,86 @@
+"""The layer-wise step θ ← θ − lr · ‖θ‖/‖u‖ · u that LAMB and RangerLars share."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastopt.reference import adam
+from fastopt.reference.batch import Batch, PerTensor, Row, Stages
+from fastopt.reference.precision import read_weight, squared_norm, squared_weight_norm, write_weight
+
+
+class Rule(NamedTuple):
+    """One tensor's scalars for one step."""
+
+    lr: Tensor | float
+    beta1: float
+    beta2: float
+    direction: adam.Direction
+    decay: float  # this multiple of θ joins u
+    l2: float = 0.0  # this multiple of θ joins g
+    shrink: Tensor | float | None = None  # θ loses this share of itself before its norm is taken
+    averaging: bool = True
+    caution: bool = False
+    adapt: bool = True
+    cap: float = math.inf
+
+
+def trust_ratio_step(batch: Batch, rules: list[Rule], factor: Tensor | None, skip: Tensor | None) -> Stages:
+    """Step each tensor while it is in the cache; a shard must first wait for the other ranks' sums."""
+    scratch, shard_sums = adam.Scratch(batch), []
+    for row, rule, size, counted in zip(batch.rows(), rules, batch.sizes, batch.counted):
+        with adam.undone_if(skip, row):
+            weight = read_weight(row)
+            grad = adam.read_gradient(row, weight, factor, rule.l2, scratch)
+            adam.update_moments(row, grad, rule.beta1, rule.beta2, rule.averaging)
+            update, kept = _update(row, rule, weight, factor, scratch)
+            sums = [squared_weight_norm(row, weight), squared_norm(update)]
+            if kept is not None:
+                sums += [(update * weight).sum().to(sums[0].dtype), kept.sum().to(sums[0].dtype)]
+            if batch.sharded:
+                shard_sums.append(torch.stack(sums if rule.caution else sums + sums) * counted)
+            else:
+                _apply(row, rule, weight, update, sums, size)
+    if batch.sharded:
+        whole_sums = yield PerTensor(torch.stack(shard_sums))
+        for row, rule, size, whole in zip(batch.rows(), rules, batch.sizes, whole_sums):
+            with adam.undone_if(skip, row):
+                weight = read_weight(row)
+                update, _ = _update(row, rule, weight, factor, scratch)
+                _apply(row, rule, weight, update, whole.unbind(), size)
+
+
+def _update(
+    row: Row, rule: Rule, weight: Tensor, factor: Tensor | None, scratch: adam.Scratch
+) -> tuple[Tensor, Tensor | None]:
+    """u; or, with caution, the part of Adam's direction that agrees with g, and where it does."""
+    if rule.caution:
+        kept = row["exp_avg"].sign() * adam.read_gradient(row, weight, factor, rule.l2, scratch) > 0
+        return adam.direction(row, rule.direction, scratch).mul_(kept), kept
+    update = adam.direction(row, rule.direction, scratch)
+    return update.add_(weight, alpha=rule.decay) if rule.decay else update, None
+
+
+def _apply(row: Row, rule: Rule, weight: Tensor, update: Tensor, sums: Sequence[Tensor], size: int) -> None:
+    weight_square, update_square = sums[:2]
+    if rule.caution:
+        overlap, kept = sums[2:]
+        boost = 1 / (kept / max(size, 1)).clamp(min=1e-3)
+        update.mul_(boost).add_(weight, alpha=rule.decay)
+        cross = 2 * boost * rule.decay * overlap
+        update_square = (boost**2 * update_square + cross + rule.decay**2 * weight_square).clamp(min=0)
+    if rule.shrink is not None:
+        weight.sub_(weight * rule.shrink)
+        weight_square = weight_square * (1 - rule.shrink) ** 2
+    weight_norm = row["weight_norm"].copy_(weight_square.sqrt())
+    update_norm = row["adam_norm"].copy_(update_square.sqrt())
+    ratio = row["trust_ratio"]
+    if rule.adapt:
+        torch.div(weight_norm, update_norm, out=ratio).clamp_(max=rule.cap)
+        ratio.masked_fill_(~(torch.minimum(weight_norm, update_norm) > 0), 1)
+    else:
+        ratio.fill_(1)
+    write_weight(row, weight.addcmul_(update, rule.lr * ratio, value=-1))
