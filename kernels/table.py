@@ -43,7 +43,7 @@ class Table:
         self.staged_weights = {
             index: torch.empty_like(weight)
             for index, weight in enumerate(weights)
-            if "weight" in columns and (not is_dense(weight) or weight.is_neg())
+            if "weight" in columns and not is_dense(weight)
         }
         self.staged_given = [
             (name, index)

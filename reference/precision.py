@@ -58,9 +58,8 @@ def write_weight(row: Row, value: Tensor) -> None:
 
 
 def squared_weight_norm(row: Row, value: Tensor) -> Tensor:
-    """‖θ‖², which is zero for a zeroed float16 weight whatever remainder it has left."""
-    weight = row["weight"]
-    return squared_norm(value.masked_fill(weight == 0, 0) if weight.dtype == torch.float16 else value)
+    """‖θ‖², which is zero for a zeroed weight whatever remainder it has left."""
+    return squared_norm(value.masked_fill(row["weight"] == 0, 0) if "remainder" in row else value)
 
 
 def _float16_unit(rounded: Tensor) -> Tensor:

@@ -95,6 +95,8 @@ def steppable(owner: str, param: Tensor, dtypes: Collection[torch.dtype]) -> Non
         raise TypeError(f"{owner} does not support the dtype of {describe(param)}. Use one of {names}.")
     if param.layout != torch.strided:
         raise RuntimeError(f"{owner} does not support sparse parameters. Use a dense one, from to_dense().")
+    if param.is_neg() or param.is_conj():
+        raise RuntimeError(f"Cannot write to {describe(param)}, a lazily negated or conjugated view. Use a clone().")
     if param.numel() and any(stride == 0 and size > 1 for stride, size in zip(param.stride(), param.shape)):
         raise RuntimeError(f"The elements of {describe(param)} share memory, as after expand(). Use a clone().")
 

@@ -1,0 +1,1 @@
+"""MetaBalance, Gradient Vaccine and PCGrad."""

@@ -1,0 +1,53 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+torch.backends.cudnn.allow_tf32 = False
+torch.backends.cudnn.deterministic = True
+
+
+@pytest.fixture(params=["reference", pytest.param("triton", marks=pytest.mark.kernel)])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def launches(request, monkeypatch):
+    """The names of the kernels launched. A kernel test that launched none has run the reference, and fails."""
+    names = []
+    if not request.node.get_closest_marker("kernel"):
+        yield names
+        return
+    runtime = pytest.importorskip("fastopt.kernels.runtime", reason="needs Triton")
+    if runtime.INTERPRETED:
+        pytest.importorskip("numpy", reason="Triton's interpreter needs NumPy")
+    launch = runtime.launch
+
+    def recorded(kernel, *arguments, **constants):
+        if kernel.__name__ != "_probe":
+            names.append(kernel.__name__)
+        launch(kernel, *arguments, **constants)
+
+    monkeypatch.setattr(runtime, "launch", recorded)
+    yield names
+    # Tests on several ranks launch in other processes, and make this check there.
+    if getattr(request.node, "passed", False) and "ranks" not in request.fixturenames:
+        assert names, "this kernel test launched no kernel"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if call.when == "call":
+        item.passed = report.passed
+    return report

@@ -1,0 +1,305 @@
+import copy
+import math
+import pickle
+
+import pytest
+import torch
+
+import fastopt
+from fastopt.reference import adam
+from tests.support import (
+    ALGORITHMS, DEVICE, FIRST_ORDER, assert_close, assert_same, clones, each, give_gradients, parameters, scramble,
+    snapshot, through_disk, train,
+)
+
+
+@each(FIRST_ORDER)
+def test_closures_hooks_and_names(cls, backend):
+    (param,), events = parameters([(3,)]), []
+    optimizer = cls([("weight", param)], backend=backend)
+    optimizer.register_step_pre_hook(lambda *_: events.append("before"))
+    optimizer.register_step_post_hook(lambda *_: events.append("after"))
+
+    def closure():
+        events.append("closure")
+        param.sum().backward()
+        return "result"
+
+    before = param.detach().clone()
+    with torch.no_grad():
+        assert optimizer.step(closure) == "result"
+    assert events == ["before", "closure", "after"]
+    assert (param < before).all()
+    assert optimizer.state_dict()["param_groups"][0]["param_names"] == ["weight"]
+
+
+@each(FIRST_ORDER)
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_a_copy_goes_on_alone(cls, duplicate, backend):
+    params = parameters([(5,)])
+    optimizer = cls(params, lr=0.1, backend=backend)
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    train(optimizer, params, 1)
+    twin = duplicate(optimizer)
+    assert twin.backend == backend
+    assert_same(train(twin, twin.param_groups[0]["params"], 2, 1), train(optimizer, params, 2, 1))
+
+
+@each(ALGORITHMS)
+def test_groups_equal_separate_optimizers(cls, backend):
+    unclipped = {"max_grad_norm": None} if cls is fastopt.Lamb else {}
+    settings = [{"lr": 0.1, "weight_decay": 0.2}, {"lr": 0.03, "betas": (0.5, 0.7), "eps": 0.1, "weight_decay": 0.01}]
+    together, apart = parameters(), parameters()
+    joint = cls([{"params": together[:1], **settings[0]}], **unclipped, backend=backend)
+    singles = [cls([param], **own, **unclipped, backend=backend) for param, own in zip(apart, settings)]
+    for step in range(6):
+        give_gradients(together, step)
+        give_gradients(apart, step)
+        if step == 1:
+            template = {key: value for key, value in joint.param_groups[0].items() if key != joint._counter}
+            joint.add_param_group(template | {"params": together[1:], **settings[1]})
+        for optimizer in (joint, *singles[: 1 + (step >= 1)]):
+            optimizer.step()
+    assert_same(together, apart)
+
+
+@pytest.mark.parametrize("name", ["RAdam", "Lamb"])
+@pytest.mark.parametrize("rate", [float, torch.tensor, lambda lr: torch.tensor([lr], dtype=torch.float64)])
+def test_one_cycle_changes_the_rate_and_beta1(name, rate, backend):
+    original = getattr(torch.optim if name == "RAdam" else pytest.importorskip("timm.optim"), name)
+    runs = []
+    for cls, options in ((original, {}), (getattr(fastopt, name), {"lr": rate(1.0), "backend": backend})):
+        params = parameters([(5,)])
+        optimizer = cls(params, **options)
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.3, total_steps=8)
+        for step in range(7):
+            train(optimizer, params, 1, step)
+            scheduler.step()
+        runs.append(params)
+    assert_close(*runs)
+
+
+@each(FIRST_ORDER)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("bad", [math.inf, math.nan])
+def test_a_gradient_that_is_not_finite_shows(cls, dtype, bad, backend):
+    params = parameters([(9,)], dtype)
+    optimizer = cls(params, backend=backend, **({"caution": True} if cls is fastopt.Lamb else {}))
+    give_gradients(params, 0)
+    params[0].grad[4] = bad
+    optimizer.step()
+    assert not params[0][4].isfinite()
+
+
+@each(FIRST_ORDER)
+@pytest.mark.parametrize(("dtype", "split"), [(torch.float32, 0), (torch.float32, 3), (torch.bfloat16, 5)], ids=str)
+def test_a_resumed_run_is_the_unbroken_run(cls, dtype, split, backend):
+    params = parameters([(4, 3)], dtype)
+    optimizer = cls(params, lr=0.1, weight_decay=0.1, backend=backend)
+    resumed_params = clones(train(optimizer, params, split))
+    saved = through_disk(optimizer.state_dict())
+    resumed = cls(resumed_params, backend=backend)
+    resumed.load_state_dict(state_dict=saved)
+    scramble(saved)
+    train(optimizer, params, 7 - split, split)
+    train(resumed, resumed_params, 7 - split, split)
+    assert_same(snapshot(resumed), snapshot(optimizer))
+
+
+@pytest.mark.kernel
+@each(ALGORITHMS)
+@pytest.mark.parametrize("order", [("triton", "reference"), ("reference", "triton")])
+def test_either_backend_loads_the_others_checkpoint(cls, order):
+    params, expected = parameters(), parameters()
+    first = cls([{"params": params, "backend": "not read"}], lr=0.1, backend=order[0])
+    train(first, params, 3)
+    assert "backend" not in first.state_dict()["param_groups"][0]
+    second = cls(params, backend=order[1])
+    second.load_state_dict(first.state_dict())
+    assert_close(train(second, params, 3, 3), train(cls(expected, lr=0.1), expected, 6))
+
+
+@each(ALGORITHMS)
+def test_loading_writes_into_the_tensors_that_a_graph_would_hold(cls, backend):
+    params, lr = parameters(), torch.tensor(0.1, device=DEVICE)
+    optimizer = cls(params, lr=lr, backend=backend)
+    fresh = snapshot(optimizer)[1]
+    train(optimizer, params, 2)
+    lr.fill_(0.5)
+    held = {"state": dict(optimizer.state[params[0]]), "group": dict(optimizer.param_groups[0])}
+    optimizer.load_state_dict(fresh | {"state": {}})
+    assert all(tensor is held["state"][key] for key, tensor in optimizer.state[params[0]].items())
+    assert all(v is held["group"][k] for k, v in optimizer.param_groups[0].items() if torch.is_tensor(v))
+    assert_same(optimizer.state_dict(), fresh)
+
+
+@each(FIRST_ORDER)
+def test_missing_settings_stay_and_unknown_keys_are_kept(cls):
+    params = parameters()
+    optimizer = cls(params)
+    train(optimizer, params, 1)
+    saved = through_disk(optimizer.state_dict())
+    del saved["param_groups"][0]["eps"]
+    saved["param_groups"][0]["note"] = saved["state"][0]["note"] = "mine"
+    receiver = cls(params, eps=0.25)
+    receiver.load_state_dict(saved)
+    train(receiver, params, 1)
+    assert receiver.param_groups[0]["eps"] == 0.25
+    assert receiver.param_groups[0]["note"] == receiver.state[params[0]]["note"] == "mine"
+
+
+@each(ALGORITHMS)
+@pytest.mark.parametrize(
+    "source", [torch.optim.AdamW, torch.optim.SGD, torch.optim.Adamax, *ALGORITHMS], ids=lambda cls: cls.__name__
+)
+def test_a_checkpoint_that_does_not_fit_changes_nothing(cls, source):
+    params, others = parameters(), parameters([(4, 3), (6,) if source is cls else (5,)])
+    optimizer, foreign = cls(params), source(others, lr=0.5)
+    train(optimizer, params, 1)
+    train(foreign, others, 2)
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match="cannot load this checkpoint"):
+        optimizer.load_state_dict(foreign.state_dict())
+    assert_same(snapshot(optimizer), before)
+
+
+@each(FIRST_ORDER)
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("lr", -1.0), ("lr", math.nan), ("lr", torch.tensor(-1.0)), ("eps", -1e-8), ("eps", "0"),
+     ("weight_decay", math.inf), ("betas", (0.9, 1.0)), ("betas", (math.nan, 0.9)), ("betas", 0.9)],
+)  # fmt: skip
+def test_a_bad_hyperparameter_is_refused_wherever_it_is_set(cls, name, value):
+    params = parameters()
+    with pytest.raises(ValueError, match=f"{name}.* must be"):
+        cls(params, **{name: value})
+    optimizer = cls(params[:1])
+    with pytest.raises(ValueError, match=f"{name}.* must be"):
+        optimizer.add_param_group({"params": params[1:], name: value})
+    optimizer.add_param_group({"params": params[1:]})
+    train(optimizer, params, 1)
+    optimizer.param_groups[1][name] = value
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match=f"{name}.* must be"):
+        optimizer.step()
+    assert_same(snapshot(optimizer), before)
+
+
+@pytest.mark.parametrize(
+    ("cls", "name", "value"),
+    [(fastopt.NvLamb, "max_grad_norm", 0.0), (fastopt.Lamb, "max_grad_norm", math.nan),
+     (fastopt.FusedLAMB, "amsgrad", True), (fastopt.RAdam, "differentiable", True), (fastopt.RAdam, "backend", "cuda"),
+     (fastopt.RangerLars, "alpha", 1.5), (fastopt.RangerLars, "k", 0), (fastopt.RangerLars, "k", 2.5)],
+)  # fmt: skip
+def test_each_class_refuses_its_own_bad_settings(cls, name, value):
+    with pytest.raises(ValueError, match=name):
+        cls(parameters(), **{name: value})
+
+
+def sparse(param):
+    param.grad = param.grad.to_sparse()
+    return "sparse gradients.*SparseAdam"
+
+
+def float8(param):
+    param.data = param.data.to(torch.float8_e4m3fn)
+    return "does not support the dtype"
+
+
+def resized(param):
+    param.data = param.data[:2]
+    return "does not fit"
+
+
+def expanded(param):
+    param.data = param.data[:1].expand(5)
+    return "share memory"
+
+
+@each(FIRST_ORDER)
+@pytest.mark.parametrize("spoil", [sparse, float8, resized, expanded])
+def test_a_bad_tensor_is_refused_before_the_first_write(cls, spoil, backend):
+    params = parameters()
+    optimizer = cls(params, backend=backend)
+    train(optimizer, params, 1)
+    before = snapshot(optimizer)
+    with pytest.raises((RuntimeError, TypeError), match=spoil(params[1])):
+        optimizer.step()
+    assert_same([params[0], optimizer.state_dict()], [before[0][0], before[1]])
+
+
+@each(ALGORITHMS)
+@pytest.mark.parametrize("route", ["ordinary", "unscaled", "fused", "fused_unscaled", "fused_fp16"])
+def test_an_overflow_under_a_scaler_changes_nothing(cls, route, backend):
+    dtype = torch.float16 if route == "fused_fp16" else torch.float32
+    params, expected = parameters([(6,)], dtype), parameters([(6,)], dtype)
+    options = {"lr": 0.1, "backend": backend} | ({"k": 2} if cls is fastopt.RangerLars else {})
+    optimizer, plain = cls(params, fused_amp=route.startswith("fused"), **options), cls(expected, **options)
+    scaler = torch.amp.GradScaler(DEVICE.type, init_scale=64.0)
+    for step, overflows in enumerate([True, False, True, False]):
+        give_gradients(expected, step)
+        optimizer.zero_grad()
+        scaler.scale((params[0] * expected[0].grad * (math.inf if overflows else 1)).sum()).backward()
+        if route.endswith("unscaled"):
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+        if not overflows:
+            plain.step()
+        assert_same(snapshot(optimizer), snapshot(plain))
+    assert scaler.get_scale() == 16
+
+
+@each(ALGORITHMS)
+def test_the_references_branch_free_form_for_a_gpu_gives_the_same_bits(cls, monkeypatch):
+    runs = []
+    for _ in range(2):
+        params = parameters(dtype=torch.bfloat16)
+        optimizer = cls(params, lr=0.1, backend="reference")
+        for step in range(8):
+            optimizer.found_inf = torch.tensor(float(step in (0, 5)))
+            train(optimizer, params, 1, step)
+        runs.append(snapshot(optimizer))
+        monkeypatch.setattr(adam, "may_hold", lambda flag: True)
+    assert_same(*runs)
+
+
+@each(FIRST_ORDER)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_the_reference_steps_on_the_meta_device(cls, dtype):
+    """Any wait for the device, or tensor left on the CPU, raises there."""
+    params = [torch.nn.Parameter(torch.empty(size, dtype=dtype, device="meta")) for size in (3, 20_000)]
+    options = {"caution": True, "skip_nonfinite": True, "decoupled_decay": True} if cls is fastopt.Lamb else {}
+    optimizer = cls(params, lr=torch.empty((), device="meta"), **options)
+    optimizer.grad_scale = optimizer.found_inf = torch.empty((), device="meta")
+    train(optimizer, params, 2)
+    assert all(tensor.is_meta for param in params for tensor in optimizer.state[param].values())
+    assert params[0]._version > 0
+
+
+@each(ALGORITHMS)
+def test_a_compiled_training_step_does_not_recompile_as_the_rate_changes(cls, backend):
+    graphs, runs = [], []
+
+    def record(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    for wrap in (lambda function: function, torch.compile(backend=record)):
+        params = parameters([(5,)])
+        optimizer = cls(params, backend=backend)
+
+        @wrap
+        def training_step(optimizer, param):
+            optimizer.zero_grad()
+            param.sin().sum().backward()
+            optimizer.step()
+
+        for step in range(4):
+            optimizer.param_groups[0]["lr"] = 0.1 / (step + 1)
+            with torch.compiler.set_stance("fail_on_recompile" if step > 1 else "default"):
+                training_step(optimizer, params[0])
+        runs.append(params)
+    assert graphs
+    assert_same(*runs)

@@ -1,0 +1,126 @@
+import pytest
+import torch
+
+import fastopt
+from fastopt.reference.precision import read_weight, squared_norm, write_weight
+from tests.support import (
+    ALGORITHMS, DEVICE, FIRST_ORDER, INTERPRETED, assert_close, assert_same, clones, each, parameters, randn, train,
+)
+
+HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+
+
+def exact(optimizer, param):
+    return read_weight({"weight": param.detach(), **optimizer.state[param]})
+
+
+def constant_gradient(optimizer, param, steps, value=1.0):
+    param.grad = torch.full_like(param, value)
+    for _ in range(steps):
+        optimizer.step()
+
+
+def ones(dtype):
+    return torch.nn.Parameter(torch.ones(8, dtype=dtype, device=DEVICE))
+
+
+@each(FIRST_ORDER)
+@HALVES
+@pytest.mark.parametrize("lr", [1e-3, 1e-6])
+def test_small_updates_add_up(cls, dtype, lr, backend):
+    steps = 10 if INTERPRETED and backend == "triton" else 200
+    half, single = ones(dtype), ones(torch.float32)
+    optimizer = cls([half], lr=lr, weight_decay=0.1, backend=backend)
+    constant_gradient(optimizer, half, steps)
+    constant_gradient(cls([single], lr=lr, weight_decay=0.1, backend=backend), single, steps)
+    assert (single < 1 - steps * lr / 10).all()
+    assert_close(exact(optimizer, half), single.detach(), 1e-7)
+    assert_same(half.detach(), single.detach().to(dtype))
+
+
+@each(ALGORITHMS)
+def test_without_compensation_small_updates_are_lost(cls, backend):
+    param = ones(torch.bfloat16)
+    optimizer = cls([param], lr=1e-4, compensate=False, backend=backend)
+    constant_gradient(optimizer, param, 3)
+    assert (param == 1).all()
+    assert "remainder" not in optimizer.state[param]
+
+
+@each(ALGORITHMS)
+def test_the_second_moment_of_a_bf16_weight_does_not_stall(cls, backend):
+    param = torch.nn.Parameter(torch.ones((), dtype=torch.bfloat16, device=DEVICE))
+    optimizer = cls([param], backend=backend)
+    skipped = 1990 if INTERPRETED and backend == "triton" else 0
+    optimizer.state[param]["exp_avg_sq"] = torch.tensor(1 - 0.999**skipped)
+    constant_gradient(optimizer, param, 2000 - skipped)
+    assert optimizer.state[param]["exp_avg_sq"].item() == pytest.approx(0.8648, abs=5e-5)
+
+
+@each(FIRST_ORDER)
+@pytest.mark.parametrize("value", [300.0, 1e-4])
+def test_fp16_gradients_neither_overflow_nor_underflow(cls, value, backend):
+    half, single = ones(torch.float16), ones(torch.float32)
+    optimizer, expected = cls([half], backend=backend), cls([single], backend="reference")
+    constant_gradient(optimizer, half, 2, value)
+    constant_gradient(expected, single, 2, half.grad[0].item())
+    moments = [each.state[p]["exp_avg_sq"] for each, p in ((optimizer, half), (expected, single))]
+    torch.testing.assert_close(*moments, rtol=1e-6, atol=0)
+    assert_close(exact(optimizer, half), single.detach())
+
+
+@each(ALGORITHMS)
+@HALVES
+@pytest.mark.parametrize("value", [0.0, -0.0, 3.0])
+def test_an_overwritten_weight_is_taken_as_it_stands(cls, dtype, value, backend):
+    (param,) = parameters([(64,)], dtype)
+    optimizer = cls([param], lr=0.1, backend=backend)
+    train(optimizer, [param], 1)
+    assert optimizer.state[param]["remainder"].min() < 0
+    (twin,) = clones([param.detach().fill_(value)])
+    without = cls([twin], backend=backend)
+    without.load_state_dict(optimizer.state_dict())
+    without.state[twin]["remainder"].zero_()
+    train(optimizer, [param], 1, first=1)
+    train(without, [twin], 1, first=1)
+    spacing = torch.finfo(dtype).eps * 2 if value else 1e-7
+    torch.testing.assert_close(exact(optimizer, param), exact(without, twin), rtol=0, atol=spacing)
+
+
+@each(FIRST_ORDER)
+def test_dtypes_mix_in_one_optimizer(cls, backend):
+    dtypes = [torch.float32, torch.bfloat16, torch.float16]
+    mixed = [torch.nn.Parameter(randn(9).bfloat16().to(dtype)) for dtype in dtypes]
+    single = [torch.nn.Parameter(param.detach().float().clone()) for param in mixed]
+    optimizer, expected = cls(mixed, lr=0.1, backend=backend), cls(single, lr=0.1, backend="reference")
+    for _ in range(2):
+        for param, twin, grad_dtype in zip(mixed, single, dtypes[1:] + dtypes[:1]):
+            param.grad_dtype = grad_dtype
+            param.grad = randn(9, dtype=grad_dtype)
+            twin.grad = param.grad.float()
+        optimizer.step()
+        expected.step()
+    assert_close([exact(optimizer, param) for param in mixed], single)
+    assert {optimizer.state[param]["exp_avg"].dtype for param in mixed} == {torch.float32}
+
+
+@pytest.mark.parametrize("name", ["RAdam", "Lamb"])
+def test_float64_stays_float64(name):
+    original = getattr(torch.optim if name == "RAdam" else pytest.importorskip("timm.optim"), name)
+    ours, theirs = parameters(dtype=torch.float64), parameters(dtype=torch.float64)
+    train(getattr(fastopt, name)(ours, lr=0.1, weight_decay=0.1), ours, 8)
+    assert_close(ours, train(original(theirs, lr=0.1, weight_decay=0.1), theirs, 8), 1e-13)
+
+
+@HALVES
+def test_a_weight_and_its_remainder_hold_a_float32(dtype):
+    value = randn(100_000) * 10 ** torch.empty(100_000, device=DEVICE).uniform_(-7, 3)
+    row = {"weight": torch.empty_like(value, dtype=dtype), "remainder": torch.empty_like(value, dtype=torch.int16)}
+    write_weight(row, value)
+    assert_same(row["weight"], value.to(dtype))
+    torch.testing.assert_close(read_weight(row), value, rtol=2**-23, atol=2**-40)
+
+
+def test_the_references_norm_is_accurate_at_fifty_million_elements():
+    values = torch.full((50_000_001,), 0.1)
+    assert squared_norm(values).item() == pytest.approx(values.numel() * values[0].item() ** 2, rel=1e-6)

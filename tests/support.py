@@ -1,0 +1,104 @@
+"""Helpers that every part of the suite uses."""
+
+import copy
+import io
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+import fastopt
+
+ROOT = Path(__file__).parent.parent
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+SIMULATED = "ptxsim" in sys.modules
+INTERPRETED = DEVICE.type == "cpu" and not SIMULATED
+
+FIRST_ORDER = [fastopt.NvLamb, fastopt.FusedLAMB, fastopt.Lamb, fastopt.RAdam, fastopt.RangerLars]
+ALGORITHMS = [fastopt.Lamb, fastopt.RAdam, fastopt.RangerLars]
+
+needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a CUDA GPU")
+
+
+def each(classes):
+    return pytest.mark.parametrize("cls", classes, ids=lambda cls: cls.__name__)
+
+
+def golden(name, device=DEVICE):
+    return torch.load(ROOT / "tests" / "golden" / f"{name}.pt", weights_only=True, map_location=device)
+
+
+def randn(*shape, seed=None, dtype=torch.float32):
+    generator = None if seed is None else torch.Generator().manual_seed(seed)
+    return torch.randn(shape, generator=generator).to(DEVICE, dtype)
+
+
+def parameters(shapes=((4, 3), (5,)), dtype=torch.float32):
+    return [torch.nn.Parameter(randn(*shape, seed=index, dtype=dtype)) for index, shape in enumerate(shapes)]
+
+
+def clones(tensors):
+    return [torch.nn.Parameter(tensor.detach().clone()) for tensor in tensors]
+
+
+def give_gradients(params, step, scale=1.0):
+    for index, param in enumerate(params):
+        param.grad = (scale * randn(*param.shape, seed=1000 * step + index + 77)).to(param)
+
+
+def train(optimizer, params, steps, first=0, scale=1.0):
+    """Step on gradients that depend only on the step's number and each parameter's place and shape."""
+    for step in range(first, first + steps):
+        give_gradients(params, step, scale)
+        optimizer.step()
+    return params
+
+
+def assert_close(actual, expected, tolerance=1e-6):
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, check_stride=False)
+
+
+def assert_same(actual, expected):
+    """Bit for bit, through nested containers that may also hold strings."""
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        actual, expected = [actual[key] for key in expected], list(expected.values())
+    if isinstance(expected, list | tuple):
+        assert len(actual) == len(expected)
+        for pair in zip(actual, expected):
+            assert_same(*pair)
+    elif isinstance(expected, torch.Tensor):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    else:
+        assert actual == expected or repr(actual) == repr(expected) == "nan"
+
+
+def snapshot(optimizer):
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    return [param.detach().clone() for param in params], copy.deepcopy(optimizer.state_dict())
+
+
+def through_disk(value, map_location="cpu"):
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    buffer.seek(0)
+    return torch.load(buffer, weights_only=True, map_location=map_location)
+
+
+def scramble(state_dict):
+    """Overwrite a checkpoint's tensors, which shows up any memory that an optimizer shares with it."""
+    tree_map_only(torch.Tensor, lambda tensor: tensor.fill_(1), state_dict)
+
+
+def run_python(*arguments, timeout=300, cwd=ROOT, check=True, **environment):
+    """Run a fresh interpreter, as a user would: with no TRITON_INTERPRET unless it is asked for."""
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    env |= {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"} | environment
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=timeout)
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
