@@ -53,8 +53,13 @@ def is_counted(row: tl.tensor) -> tl.tensor:
 
 
 @inline
+def vector_of(row: tl.tensor) -> tl.tensor:
+    return tl.load(row + 8)
+
+
+@inline
 def held(row: tl.tensor, column: tl.constexpr) -> tl.tensor:
-    return tl.load(row + (8 + column))
+    return tl.load(row + (9 + column))
 
 
 @inline

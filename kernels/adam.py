@@ -44,7 +44,9 @@ class Tensors(NamedTuple):
 
 
 @inline
-def store_scalars(rules: tl.tensor, tensor: tl.tensor, exists: tl.tensor, FIRST: tl.constexpr, values: tl.tuple) -> None:
+def store_scalars(
+    rules: tl.tensor, tensor: tl.tensor, exists: tl.tensor, FIRST: tl.constexpr, values: tl.tuple
+) -> None:
     for index in tl.static_range(len(values)):
         tl.store(rules + tensor * 24 + (FIRST + index), values[index], mask=exists)
 
@@ -135,19 +137,22 @@ class Launch(NamedTuple):
     table: Table
     rules: Tensor
     dtypes: dict[str, Any]  # the constants that pick a sweep's variant
-    keep_alive: object
 
 
 def begin(
-    batch: Batch, settings: Sequence[Any], step: Step, shown: Tensor | None = None, numbers: Sequence[float] = ()
+    batch: Batch,
+    settings: Sequence[Any],
+    step: Step,
+    shown: Tensor | None = None,
+    numbers: Sequence[float] = (),
 ) -> Launch:
     """Upload the step's table."""
     table = table_of(batch, COLUMNS, settings)
     records = table.records(settings, step.counters, step.advances)
-    keep_alive = table.refresh(batch, records, (step.grad_scale, step.found_inf, shown), numbers)
+    table.refresh(batch, records, (step.grad_scale, step.found_inf, shown), numbers)
     dtypes = {
         "WEIGHT": DTYPES[batch.held["weight"][0].dtype],
         "GRAD": DTYPES[batch.given["grad"][0].dtype],
         "COMPENSATED": "remainder" in batch.held,
     }
-    return Launch(table, table.workspace("rules", 24 * table.tensors, torch.float32), dtypes, keep_alive)
+    return Launch(table, table.workspace("rules", 24 * table.tensors, torch.float32), dtypes)

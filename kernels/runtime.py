@@ -18,7 +18,9 @@ def inline(function: Callable[..., Any]) -> Any:
     return function if INTERPRETED else triton.jit(function)
 
 
-def launch(kernel: Any, device: torch.device, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+def launch(
+    kernel: Any, device: torch.device, grid: tuple[int, ...], *arguments: Any, **constants: Any
+) -> None:
     if INTERPRETED:
         import numpy
 
@@ -27,7 +29,8 @@ def launch(kernel: Any, device: torch.device, grid: tuple[int, ...], *arguments:
         return
     with cuda.made_current(device):
         # Unfused, the wide and the narrow loop round alike, so results do not depend on addresses.
-        kernel[grid](*arguments, enable_fp_fusion=False, **constants)
+        constants.setdefault("enable_fp_fusion", False)
+        kernel[grid](*arguments, **constants)
 
 
 @triton.jit

@@ -2,6 +2,7 @@
 
 import struct
 from array import array
+from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import accumulate, chain
 from typing import Any
@@ -24,14 +25,23 @@ class Table:
 
     rows:    per tensor, its length, first chunk, chunk size, where its group and its given tensors
              are in `fresh`, its whole size, whether it is counted, the low bits of its addresses,
-             and then the address of each of `columns`, or 0.
+             its vector, and then the address of each of `columns`, or 0.
     owners:  per chunk, which is one program's work, its tensor.
     fresh:   what may change at every step: a header, a record per group, the given addresses.
              A new one is uploaded each time and the other two are never written, so a captured
              graph's tables stay as it saw them.
     """
 
-    def __init__(self, batch: Batch, columns: Sequence[str], groups: int, settings: int, cost: int = 1) -> None:
+    def __init__(
+        self,
+        batch: Batch,
+        columns: Sequence[str],
+        groups: int,
+        settings: int,
+        vectors: int = 0,
+        cost: int = 1,
+    ) -> None:
+        """Chunks' sums are added up per tensor, or into that many `vectors`."""
         weights = batch.held["weight"]
         self.device, self.tensors = batch.device, len(weights)
         self.tile, self.warps = TUNING.tile, TUNING.warps
@@ -59,10 +69,13 @@ class Table:
         words = array("q", chain.from_iterable(self._row(batch, columns, i) for i in range(self.tensors)))
         for index, count in enumerate(counts):
             words += array("q", [index]) * count
-        words += array("q", [0] * (len(words) % 2) + self.first_chunks)
+        bounds = self.first_chunks
+        if vectors:
+            bounds = [self.first_chunks[bisect_left(batch.vectors, vector)] for vector in range(vectors + 1)]
+        words += array("q", [0] * (len(words) % 2) + bounds)  # 16-byte aligned, as kernels are built for
         fixed = cuda.upload(torch.frombuffer(words, dtype=torch.int64), self.device)
         self.rows, self.owners = fixed, fixed[self.tensors * ROW_WORDS :]
-        self.chunk_bounds = fixed[-len(self.first_chunks) :]
+        self.chunk_bounds = fixed[-len(bounds) :]
         self._owned = [fixed, *self.staged_weights.values()]
         self._upload = cuda.Uploader(self.device, self._owned)
         self._workspaces: dict[str, Tensor] = {}
@@ -84,6 +97,7 @@ class Table:
             batch.sizes[index],
             batch.counted[index],
             low_bits,
+            batch.vectors[index] if batch.vectors else index,
             *addresses,
         ]
         return row + [0] * (ROW_WORDS - len(row))
@@ -101,26 +115,31 @@ class Table:
         records: Sequence[bytes] = (),
         pointers: Sequence[Tensor | None] = (),
         numbers: Sequence[float] = (),
-    ) -> Sequence[object]:
-        """Upload this step's values. The caller keeps the result until its last launch is issued.
+    ) -> None:
+        """Upload this step's values.
 
         The header is the counts of tensors and groups, a record's length, three `pointers` and two `numbers`.
         """
         given = batch.given
         if self.staged_given:
-            given = {name: list(column) for name, column in given.items()}
+            given = batch.given = {name: list(column) for name, column in given.items()}  # keeps copies alive
             for name, index in self.staged_given:
                 source = given[name][index]
-                given[name][index] = torch.empty_like(batch.held["weight"][index], dtype=source.dtype).copy_(source)
-        header = [0 if tensor is None else tensor.data_ptr() for tensor in pointers] + [0] * (3 - len(pointers))
-        addresses = [0 if tensor is None else tensor.data_ptr() for column in given.values() for tensor in column]
+                given[name][index] = torch.empty_like(batch.held["weight"][index], dtype=source.dtype).copy_(
+                    source
+                )
+        header = [0 if tensor is None else tensor.data_ptr() for tensor in pointers] + [0] * (
+            3 - len(pointers)
+        )
+        addresses = [
+            0 if tensor is None else tensor.data_ptr() for column in given.values() for tensor in column
+        ]
         words = bytearray(
             struct.pack("6q2d", self.tensors, self.groups, self.group_words, *header, *(*numbers, 0, 0)[:2])
         )
         words += b"".join(records)
         words += array("q", addresses)
         self.fresh = self._upload(torch.frombuffer(words, dtype=torch.int64))
-        return list(given.values())
 
     def records(
         self, settings: Sequence[Any], counters: Sequence[Tensor] = (), advances: Sequence[bool] = ()
@@ -145,10 +164,10 @@ class Table:
         for index, staged in self.staged_weights.items():
             batch.held["weight"][index].copy_(staged)
 
-    def sweep(self, kernel: Any, *arguments: Any, **constants: Any) -> None:
-        """Launch a program per chunk."""
+    def sweep(self, kernel: Any, *arguments: Any, times: tuple[int, ...] = (), **constants: Any) -> None:
+        """Launch a program per chunk, or several `times` along further axes of the grid."""
         runtime.launch(
-            kernel, self.device, (self.chunks,), self.rows, self.owners, self.fresh, *arguments,
+            kernel, self.device, (self.chunks, *times), self.rows, self.owners, self.fresh, *arguments,
             TILE=self.tile, num_warps=self.warps, **constants,
         )  # fmt: skip
 

@@ -23,6 +23,7 @@ class Batch:
     sizes: list[int]  # of the whole tensor, where this rank has a shard
     counted: list[bool]  # False where another rank adds the same values to a sum
     sharded: bool = False
+    vectors: list[int] = field(default_factory=list)  # in a merge, what each tensor's sums count toward
     held: dict[str, list[Tensor]] = field(default_factory=dict)  # "weight" and the state
     given: dict[str, list[Any]] = field(default_factory=dict)  # new at each step; a tensor or None
     cache: Any = None

@@ -1,6 +1,6 @@
 """The base of every class that owns parameter groups: state, backend, planning and checkpoints."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
@@ -22,14 +22,18 @@ class Optimizer(torch.optim.Optimizer):
     _required_state: ClassVar[tuple[str, ...]] = ()  # what any checkpoint of this algorithm has
 
     def __init__(self, params: Any, defaults: dict[str, Any], backend: str, compensate: bool) -> None:
+        self._set_up(backend, compensate)
+        self._check_group(defaults)
+        super().__init__(params, defaults)
+        self.state = State(dict)
+
+    def _set_up(self, backend: str, compensate: bool) -> None:
         self.backend = checks.choice("backend", backend, backends.NAMES)
         self.compensate = compensate
         self._plan: Plan | None = None
         self._planned_for: tuple = ()
         self._listed: list[list[Tensor]] = []
-        self._check_group(defaults)
-        super().__init__(params, defaults)
-        self.state = State(dict)
+        self._guest_state: dict[Tensor, dict[str, Any]] = {}  # lets guests share a launch; never saved
 
     def _settings(self, group: dict[str, Any]) -> Any:
         """The group's hyperparameters, checked, as the backends take them."""
@@ -64,7 +68,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def _fit_counter(self, group: dict[str, Any], taken: set[int]) -> Tensor:
         assert self._counter
-        params = group["params"] or next((g["params"] for g in self.param_groups if g["params"]), [torch.empty(0)])
+        params = group["params"] or next(
+            (g["params"] for g in self.param_groups if g["params"]), [torch.empty(0)]
+        )
         return fit(params[0], group.get(self._counter), Slot(self._counter, (), torch.int64), taken)
 
     def _counters(self) -> list[Any]:
@@ -89,9 +95,16 @@ class Optimizer(torch.optim.Optimizer):
                         state = self.state.pop(old)
                         if old.shape == new.shape and not self.state.get(new):
                             self.state[new] = state
-        self._listed = [list(group["params"]) for group in self.param_groups]
+        self._listed[:] = [list(group["params"]) for group in self.param_groups]
 
     # Steps
+
+    @staticmethod
+    def _run_closure(closure: Callable[[], Any] | None) -> Any:
+        if closure is None:
+            return None
+        with torch.enable_grad():
+            return closure()
 
     def _all_slots(self, param: Tensor) -> Sequence[Slot]:
         rounds = self.compensate and param.dtype in (torch.bfloat16, torch.float16)
@@ -109,7 +122,7 @@ class Optimizer(torch.optim.Optimizer):
         context = (self.backend, self.compensate, len(self.param_groups), *context)
         plan = self._plan
         try:
-            if plan is None or context != self._planned_for or not plan.bind(roster, self.state, self._counters()):
+            if plan is None or context != self._planned_for or not self._bind(plan, roster):
                 plan = self._plan = None
                 plan = self._make_plan(roster)
                 self._plan, self._planned_for = plan, context
@@ -117,6 +130,11 @@ class Optimizer(torch.optim.Optimizer):
         finally:
             if plan is not None:
                 plan.release()
+
+    def _bind(self, plan: Plan, roster: Roster) -> bool:
+        return plan.bind(
+            roster, {**self.state, **self._guest_state} if roster.guests else self.state, self._counters()
+        )
 
     def _make_plan(self, roster: Roster) -> Plan:
         checks.choice("backend", self.backend, backends.NAMES)
@@ -138,16 +156,19 @@ class Optimizer(torch.optim.Optimizer):
 
         self._follow_swapped_parameters()
         taken = {sharding.local(param).data_ptr() for param in params.values()} - {0}
-        fitted = {p: self._fit(p, self.state.get(p) or {}, taken) for index, p in params.items() if keys[index]}
+        fitted = {
+            p: self._fit(p, self.state.get(p) or {}, taken) for index, p in params.items() if keys[index]
+        }
         counters = [self._fit_counter(group, taken) for group in self.param_groups if self._counter]
+        self._guest_state = {p: fitted.pop(p) for p in roster.params[::-1][: roster.guests] if p in fitted}
         self._store(fitted)
         for group, counter in zip(self.param_groups, counters):
             group[self._counter] = counter  # type: ignore[index]
-        self._complete_plan(plan)
-        plan.bind(roster, self.state, counters)
+        self._complete_plan(plan, roster)
+        self._bind(plan, roster)
         return plan
 
-    def _complete_plan(self, plan: Plan) -> None:
+    def _complete_plan(self, plan: Plan, roster: Roster) -> None:
         """Add whatever else lasts as long as a plan."""
 
     def _store(self, states: dict[Tensor, dict[str, Any]]) -> None:
@@ -236,26 +257,38 @@ class Optimizer(torch.optim.Optimizer):
                 raise checkpoint.refuse(self._name, problem)
         saved = self._upgraded(saved)
         fitted = self._fit(param, saved, set())
-        return {k: checkpoint.detached_copy(v) if _may_alias(v, saved.get(k)) else v for k, v in fitted.items()}
+        return {
+            k: checkpoint.detached_copy(v) if _may_alias(v, saved.get(k)) else v for k, v in fitted.items()
+        }
 
     def _read_group(self, group: dict[str, Any], saved: dict[str, Any], has_state: bool) -> dict[str, Any]:
         ignored = ("params", *checkpoint.RUN_SETTINGS)
-        loaded = group | {key: checkpoint.detached_copy(value) for key, value in saved.items() if key not in ignored}
+        loaded = group | {
+            key: checkpoint.detached_copy(value) for key, value in saved.items() if key not in ignored
+        }
         self._check_group(loaded)
         if self._counter:
             if has_state and self._counter not in saved:
                 problem = f"its groups have no {self._counter!r}, so it is another algorithm's"
                 raise checkpoint.refuse(self._name, problem)
-            loaded[self._counter] = self._fit_counter(group | {self._counter: saved.get(self._counter)}, set()).clone()
+            loaded[self._counter] = self._fit_counter(
+                group | {self._counter: saved.get(self._counter)}, set()
+            ).clone()
         return loaded
 
     def __getstate__(self) -> dict[str, Any]:
         # As in torch.optim, hooks and a scheduler's patch of `step` stay behind.
         dropped = ("_optimizer_", "_opt_called", "step")
-        return {key: value for key, value in vars(self).items() if not key.startswith(dropped)} | {"_plan": None}
+        return {key: value for key, value in vars(self).items() if not key.startswith(dropped)} | {
+            "_plan": None,
+            "_guest_state": {},
+        }
 
 
 def _may_alias(fitted: Any, saved: Any) -> bool:
     if not isinstance(fitted, Tensor) or not isinstance(saved, Tensor):
         return fitted is saved
-    return sharding.local(fitted).untyped_storage().data_ptr() == sharding.local(saved).untyped_storage().data_ptr()
+    return (
+        sharding.local(fitted).untyped_storage().data_ptr()
+        == sharding.local(saved).untyped_storage().data_ptr()
+    )

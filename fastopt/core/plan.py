@@ -21,7 +21,8 @@ class Roster(NamedTuple):
 
     params: list[Tensor]
     groups: list[int]
-    given: dict[str, list[Any]]
+    given: dict[str, list[Any]]  # a column called "output" is written, and may have a dtype of its own
+    guests: int = 0  # how many parameters at the end are not the optimizer's own
 
     def active(self) -> list[int]:
         """Where each parameter that is given anything is first listed."""
@@ -90,12 +91,22 @@ class Plan:
             meshes.setdefault(mesh, []).append(param)
             shards = map(sharding.local, (param, *tensors))
             plain = all(type(shard).__torch_dispatch__ is Tensor.__torch_dispatch__ for shard in shards)
-            key = (turn, param.device, (param.dtype, tensors[0].dtype), plain, keys[index], mesh)
+            output = roster.given["output"][index] if "output" in roster.given else param
+            key = (
+                turn,
+                param.device,
+                (param.dtype, tensors[0].dtype, output.dtype),
+                plain,
+                keys[index],
+                mesh,
+            )
             members.setdefault(key, []).append(index)
         mesh_sums = {mesh: sharding.MeshSum(params) for mesh, params in meshes.items() if mesh is not None}
 
         self.parts: list[Part] = []
-        for (_, device, dtypes, plain, state_keys, mesh), indices in sorted(members.items(), key=lambda m: m[0][0]):
+        for (_, device, dtypes, plain, state_keys, mesh), indices in sorted(
+            members.items(), key=lambda m: m[0][0]
+        ):
             params, mesh_sum = [roster.params[index] for index in indices], mesh_sums.get(mesh)
             if mesh_sum is not None and not mesh_sum.groups:
                 mesh_sum = None
@@ -153,7 +164,9 @@ class Plan:
                     continue
                 joined = mesh_sum(torch.cat([values[place].reshape(-1) for place in places]))
                 for place, piece in zip(places, joined.split([values[place].numel() for place in places])):
-                    summed[place] = piece.view(values[place].shape).clone()  # aligned, as kernels are built for
+                    summed[place] = piece.view(
+                        values[place].shape
+                    ).clone()  # aligned, as kernels are built for
         return summed
 
     def total(self, values: Mapping[int, Tensor]) -> Tensor:
@@ -161,7 +174,9 @@ class Plan:
         by_mesh: dict[sharding.MeshSum | None, list[Tensor]] = {}
         for place, value in values.items():
             by_mesh.setdefault(self.parts[place].mesh_sum, []).append(value)
-        return _add([_add(own) if mesh_sum is None else mesh_sum(_add(own)) for mesh_sum, own in by_mesh.items()])
+        return _add(
+            [_add(own) if mesh_sum is None else mesh_sum(_add(own)) for mesh_sum, own in by_mesh.items()]
+        )
 
 
 def _add(values: list[Tensor]) -> Tensor:

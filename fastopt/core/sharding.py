@@ -9,6 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 def is_sharded_type(tensor: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # slow to import, and absent from some builds
     return module is not None and isinstance(tensor, module.DTensor)
@@ -50,7 +54,9 @@ class MeshSum:
     def __init__(self, params: list[Any]) -> None:
         self.mesh = mesh = params[0].device_mesh
         if any(placement.is_partial() for param in params for placement in param.placements):
-            raise RuntimeError("A parameter with a Partial placement cannot be stepped. Redistribute it first.")
+            raise RuntimeError(
+                "A parameter with a Partial placement cannot be stepped. Redistribute it first."
+            )
         self.dims = [d for d in range(mesh.ndim) if any(not p.placements[d].is_replicate() for p in params)]
         self.groups = [mesh.get_group(dim) for dim in self.dims]
         if self.dims and mesh.ndim > 1 and mesh.size() == dist.get_world_size():
@@ -95,8 +101,12 @@ class GroupHandle:
 
     def __init__(self, group: Any = None) -> None:
         if group is not None and not isinstance(group, dist.ProcessGroup):
-            raise ValueError(f"{group!r} is not a process group. Pass dist.group.WORLD or one from dist.new_group.")
-        self.group = None if group is dist.group.WORLD else group  # collectives take None as the default
+            raise ValueError(
+                f"{group!r} is not a process group. Pass dist.group.WORLD or one from dist.new_group."
+            )
+        self.group = (
+            None if group is None or group is dist.group.WORLD else group
+        )  # collectives take None as the default
 
     def __deepcopy__(self, memo: dict) -> "GroupHandle":
         return self

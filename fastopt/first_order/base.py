@@ -32,18 +32,17 @@ class FirstOrderOptimizer(Optimizer):
     _algorithm: ClassVar[str]  # the name of its module, and of the function there, in either backend
     _required_state = ("exp_avg", "exp_avg_sq")
 
-    def __init__(self, params: Any, defaults: dict[str, Any], backend: str, compensate: bool, fused_amp: bool) -> None:
+    def __init__(
+        self, params: Any, defaults: dict[str, Any], backend: str, compensate: bool, fused_amp: bool
+    ) -> None:
         super().__init__(params, defaults, backend, compensate)
         self._step_supports_amp_scaling = fused_amp  # the name that GradScaler looks for
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, after running `closure`, whose result is returned."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        result = self._run_closure(closure)
         self._step()
-        return loss
+        return result
 
     @torch._disable_dynamo  # addresses cannot be traced
     def _step(self) -> None:
@@ -54,7 +53,10 @@ class FirstOrderOptimizer(Optimizer):
             arguments = self._arguments(plan, settings)
             stages = [
                 part.function(self._algorithm)(
-                    part.batch, _rates_on(part.batch.device, settings), self._scalars(part, advances), *arguments
+                    part.batch,
+                    _rates_on(part.batch.device, settings),
+                    self._scalars(part, advances),
+                    *arguments,
                 )
                 for part, advances in zip(plan.parts, self._advances)
             ]
@@ -66,7 +68,7 @@ class FirstOrderOptimizer(Optimizer):
         """What the algorithm's function takes after the step's scalars."""
         return ()
 
-    def _complete_plan(self, plan: Plan) -> None:
+    def _complete_plan(self, plan: Plan, roster: Roster) -> None:
         """Have each counter advanced by the last part on its device, when the others have read it."""
         devices = [counter.device for counter in self._counters()]
         for device in dict.fromkeys(devices):
@@ -117,6 +119,8 @@ def _rates_on(device: torch.device, settings: list[Any]) -> list[Any]:
 def _rate_on(device: torch.device, lr: Tensor) -> Tensor | float:
     if lr.is_cpu and device.type != "cpu":
         if cuda.is_capturing(device):
-            raise RuntimeError(f"A CUDA graph would freeze a rate that is on the CPU. Put the lr tensor on {device}.")
+            raise RuntimeError(
+                f"A CUDA graph would freeze a rate that is on the CPU. Put the lr tensor on {device}."
+            )
         return float(lr)
     return lr.to(device, lr.dtype if lr.dtype == torch.float64 else torch.float32).reshape(())

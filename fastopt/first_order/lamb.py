@@ -22,10 +22,10 @@ class _Lamb(FirstOrderOptimizer):
     _algorithm = "lamb"
     _counter = "step"
 
-    use_nvlamb = False
-    adam_w_mode = True
-    set_grad_none = True
-    grad_norm: Tensor | None = None
+    # Each signature sets these on the instance, where Lightning's proxy looks for them.
+    use_nvlamb: bool
+    adam_w_mode: bool
+    set_grad_none: bool
 
     def __init__(
         self,
@@ -41,6 +41,7 @@ class _Lamb(FirstOrderOptimizer):
             _MAX_NORM.check("max_grad_norm", defaults["max_grad_norm"])
         super().__init__(params, defaults, backend, compensate, fused_amp)
         self.skip_nonfinite = skip_nonfinite
+        self.grad_norm: Tensor | None = None
         group = sharding.enclosing_zero_group() if clip_group is None else clip_group
         self._clip_group = None if group is None else sharding.GroupHandle(group)
         self._warned_plain_adam = False
@@ -127,7 +128,7 @@ class NvLamb(_Lamb):
         compensate: bool = True,
         fused_amp: bool = False,
     ) -> None:
-        self.set_grad_none, self.use_nvlamb = set_grad_none, use_nvlamb
+        self.set_grad_none, self.use_nvlamb, self.adam_w_mode = set_grad_none, use_nvlamb, True
         defaults = _defaults(lr, bias_correction, betas, eps, weight_decay, grad_averaging, max_grad_norm)
         super().__init__(params, defaults, skip_nonfinite, clip_group, backend, compensate, fused_amp)
 
@@ -157,7 +158,9 @@ class FusedLAMB(_Lamb):
         fused_amp: bool = False,
     ) -> None:
         if amsgrad:
-            raise _AmsgradError("FusedLAMB does not support the AMSGrad variant; amsgrad must be False, not True.")
+            raise _AmsgradError(
+                "FusedLAMB does not support the AMSGrad variant; amsgrad must be False, not True."
+            )
         self.set_grad_none, self.use_nvlamb, self.adam_w_mode = set_grad_none, use_nvlamb, adam_w_mode
         defaults = _defaults(lr, bias_correction, betas, eps, weight_decay, grad_averaging, max_grad_norm)
         super().__init__(params, defaults, skip_nonfinite, clip_group, backend, compensate, fused_amp)
@@ -193,9 +196,12 @@ class Lamb(_Lamb):
         compensate: bool = True,
         fused_amp: bool = False,
     ) -> None:
+        self.set_grad_none, self.use_nvlamb, self.adam_w_mode = True, False, True
         peak = float(checks.learning_rate(lr, wait=True)) if not getattr(lr, "is_meta", False) else 1.0
         if corrected_weight_decay:
-            checks.POSITIVE.check("lr, the peak rate that corrected_weight_decay divides by,", peak, "learning rate")
+            checks.POSITIVE.check(
+                "lr, the peak rate that corrected_weight_decay divides by,", peak, "learning rate"
+            )
         defaults = _defaults(lr, bias_correction, betas, eps, weight_decay, grad_averaging, max_grad_norm) | {
             "trust_clip": trust_clip,
             "always_adapt": always_adapt,

@@ -1,0 +1,49 @@
+"""Finding the modules around some parameters. DDP and FSDP leave no mark on a parameter itself."""
+
+import gc
+import sys
+from collections import Counter
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+
+def enclosing_modules(params: Sequence[Tensor]) -> list[nn.Module]:
+    """The outermost modules that hold any of `params`. It scans the heap, so keep the result."""
+    gc.collect()  # a wrapper that was dropped may linger in a cycle on some ranks only
+    modules = [
+        item for item in gc.get_objects() if issubclass(type(item), nn.Module) and "_modules" in vars(item)
+    ]
+    inner = {id(child) for module in modules for child in module.children()}
+    wanted = set(map(id, params))
+    return [m for m in modules if id(m) not in inner and not wanted.isdisjoint(map(id, m.parameters()))]
+
+
+def data_parallel(roots: Sequence[nn.Module]) -> list[nn.parallel.DistributedDataParallel]:
+    return [m for root in roots for m in root.modules() if isinstance(m, nn.parallel.DistributedDataParallel)]
+
+
+def fully_sharded(roots: Sequence[nn.Module]) -> list[nn.Module]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return [
+        m for root in roots for m in root.modules() if fsdp is not None and isinstance(m, fsdp.FSDPModule)
+    ]
+
+
+def defers_gradient_sync(module: nn.Module) -> bool:
+    state = module._get_fsdp_state()  # type: ignore[operator]
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return any(group is not None and not (group.reduce_grads and group.all_reduce_grads) for group in groups)
+
+
+def parameters_in_order(roots: Sequence[nn.Module], anchors: Sequence[Tensor]) -> list[Tensor]:
+    """The parameters of the roots that hold any of `anchors`, in an order that every rank arrives at."""
+    places = {id(param): place for place, param in enumerate(anchors)}
+    keyed = []
+    for root in roots:
+        key = tuple((places.get(id(param), -1), name) for name, param in root.named_parameters())
+        if any(place >= 0 for place, _ in key):
+            keyed.append((key, root))
+    twins = Counter(key for key, _ in keyed)  # roots that nothing tells apart have no such order
+    ordered = sorted((pair for pair in keyed if twins[pair[0]] == 1), key=lambda pair: pair[0])
+    return list(dict.fromkeys(param for _, root in ordered for param in root.parameters()))

@@ -1,0 +1,264 @@
+"""Gradient Vaccine, PCGrad, and the class that replaces GradVacAMP."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastopt.core import checkpoint, checks, scaling
+from fastopt.core.plan import Plan
+from fastopt.core.state import Slot
+from fastopt.multi_task.base import MultiTaskOptimizer
+from fastopt.reference.gradvac import Vaccine
+from fastopt.reference.merging import Merge
+
+# In the first group, the one place that every checkpoint tool carries along whatever the parameters are.
+_CHECKPOINT_KEY = "gradient_vaccine"
+
+
+@dataclass
+class _Running:
+    targets: Tensor
+    merges: Tensor
+    seed: int
+
+
+def _inner(name: str) -> Any:
+    return property(
+        lambda self: getattr(self.optimizer, name), lambda self, new: setattr(self.optimizer, name, new)
+    )
+
+
+class GradVac(MultiTaskOptimizer):
+    """Gradient Vaccine (Wang et al., 2021) around any optimizer.
+
+    Where the cosine of two tasks' gradients is below its running average `rho_T[i, j]`, enough of gⱼ is
+    added to gᵢ to reach that average. Call `backward(losses)`, then `step()`; see docs/multi-task.md.
+    """
+
+    param_groups, state, defaults = _inner("param_groups"), _inner("state"), _inner("defaults")
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        num_tasks: int,
+        *,
+        beta: float = 1e-2,
+        reduction: str = "sum",
+        group_by: str = "model",
+        target_update: str = "always",
+        scaler: torch.amp.GradScaler | None = None,
+        cpu_offload: bool = False,
+        seed: int = 0,
+        process_group: Any = None,
+        backend: str = "auto",
+    ) -> None:
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise TypeError(
+                f"{self._name} wraps an optimizer, such as torch.optim.AdamW(params), not {optimizer!r}."
+            )
+        self.optimizer = optimizer
+        self.beta, self.reduction, self.group_by, self.target_update = (
+            beta,
+            reduction,
+            group_by,
+            target_update,
+        )
+        self._set_up(backend, compensate=False)
+        self._set_up_tasks(checks.integer("num_tasks", num_tasks), scaler, process_group, cpu_offload)
+        self._describe(num_tasks, 0)
+        self.__setstate__({})  # sets up the hooks; `Optimizer.__init__` would replace the groups
+        self._running = _Running(
+            torch.zeros(0), torch.zeros((), dtype=torch.int64), checks.integer("seed", seed, 0)
+        )
+        self._running.targets = torch.zeros(self._target_shape())
+        self._fit_running()
+
+    @property
+    def rho_T(self) -> Tensor:
+        """The running target cosines: [T, T], after a leading axis unless `group_by="model"`."""
+        return self._running.targets
+
+    @rho_T.setter
+    def rho_T(self, targets: Tensor) -> None:
+        self._running.targets = targets
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Merge if that is still to do, step the optimizer and the scaler, and clear all gradients."""
+        result = self._run_closure(closure)
+        self.merge()
+        if scaling.is_in_use(self.scaler) and any(param.grad is not None for param in self._listing()[0]):
+            scaling.hand_over(self.scaler, self, self.optimizer)
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+        else:
+            self.optimizer.step()
+        self.zero_grad()
+        return result
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the tasks' totals as well as `.grad`."""
+        self._totals.clear()
+        self.optimizer.zero_grad(set_to_none=set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.optimizer.add_param_group(param_group)
+        self._fit_running()
+
+    # Merging
+
+    @property
+    def _averages_over_tasks(self) -> bool:
+        return self.reduction == "mean"
+
+    def _slots(self, param: Tensor) -> Sequence[Slot]:
+        return ()
+
+    def _follow_swapped_parameters(self) -> None:
+        """The state is the inner optimizer's business."""
+
+    def _vectors(self, groups: list[int]) -> tuple[list[int], int]:
+        if self.group_by == "param_group":
+            return groups, len(self.param_groups)
+        return ([0] * len(groups), 1) if self.group_by == "model" else (list(range(len(groups))), len(groups))
+
+    def _describe(self, tasks: int, vectors: int) -> Merge:
+        checks.FRACTION.check("beta", self.beta)
+        checks.choice("reduction", self.reduction, ("sum", "mean"))
+        checks.choice("group_by", self.group_by, ("model", "param_group", "tensor"))
+        checks.choice("target_update", self.target_update, ("always", "on_correction"))
+        return Merge(tasks, vectors, pairs=True, mean=self._averages_over_tasks)
+
+    def _target_shape(self) -> tuple[int, ...]:
+        tasks = self.num_tasks or 0
+        return (
+            (tasks, tasks)
+            if self.group_by == "model"
+            else (self._vectors(self._listing()[1])[1], tasks, tasks)
+        )
+
+    def _fit_running(self, device: torch.device | None = None) -> None:
+        """Follow the model to its device and dtype, and give new groups or tensors targets of zero."""
+        params, running, shape = self._listing()[0], self._running, self._target_shape()
+        device = device or (params[0].device if params else running.targets.device)
+        dtype = torch.float64 if params and params[0].dtype == torch.float64 else torch.float32
+        targets = running.targets
+        if targets.is_meta and device.type != "meta":
+            targets, running.merges = torch.zeros(shape), torch.zeros((), dtype=torch.int64)
+        if targets.dim() == 3 and targets.shape[1:] == shape[1:] and len(targets) < shape[0]:
+            targets = torch.cat([targets, targets.new_zeros(shape[0] - len(targets), *shape[1:])])
+        if targets.shape != shape:
+            raise ValueError(f"rho_T has the shape {tuple(targets.shape)}, and must have {shape}.")
+        running.targets, running.merges = targets.to(device, dtype).contiguous(), running.merges.to(device)
+
+    def _for_parts(self, plan: Plan, merge: Merge) -> list[Merge]:
+        self._fit_running(plan.parts[0].batch.device)
+        return [merge._replace(merges=self._running.merges)] + [merge] * (len(plan.parts) - 1)
+
+    def _weights(self, plan: Plan, merges: list[Merge], sums: list[Tensor]) -> list[Tensor]:
+        running, always = self._running, self.target_update == "always"
+        vaccine = Vaccine(
+            running.targets, running.merges, running.seed % (2**32 - 5), float(self.beta), always
+        )
+        weights = plan.parts[0].function("gradvac")(merges[0], vaccine, sums[0])
+        return [weights.to(each) for each in sums]
+
+    # Checkpoints
+
+    def state_dict(self) -> dict[str, Any]:
+        """The inner optimizer's, with the targets, seed, count of merges and scaler in its first group."""
+        for pre_hook in self._optimizer_state_dict_pre_hooks.values():
+            pre_hook(self)
+        self._fit_running()
+        own = {"rho_T": self.rho_T, "merges": self._running.merges, "seed": self._running.seed}
+        if self.scaler is not None:
+            own["scaler"] = self.scaler.state_dict()
+        state_dict = self.optimizer.state_dict()
+        state_dict["param_groups"][0][_CHECKPOINT_KEY] = own
+        for post_hook in self._optimizer_state_dict_post_hooks.values():
+            state_dict = post_hook(self, state_dict) or state_dict
+        return state_dict
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        if {"optimizer", "rho_T"} <= state_dict.keys():  # as the original GradVacAMP saves it
+            inner, own = state_dict["optimizer"], state_dict
+        else:
+            groups = [dict(group) for group in state_dict.get("param_groups", ())]
+            if not groups or _CHECKPOINT_KEY not in groups[0]:
+                raise checkpoint.refuse(self._name, "it has no rho_T; a bare optimizer's goes to .optimizer")
+            inner, own = state_dict | {"param_groups": groups}, groups[0].pop(_CHECKPOINT_KEY)
+        self._fit_running()
+        targets, merges = own["rho_T"].clone(), int(own.get("merges", 0))
+        self._check_targets(targets)
+        checkpoint.check_groups(self._name, self.param_groups, inner)
+        checkpoint.check_shapes(self._name, self.param_groups, inner)
+        self.optimizer.load_state_dict(checkpoint.detached_copy(inner))  # torch.optim's would share memory
+        if self.scaler is not None and own.get("scaler"):
+            self.scaler.load_state_dict(own["scaler"])
+        self.rho_T.copy_(targets)
+        self._running.merges.fill_(merges)
+        self._running.seed = int(own.get("seed", self._running.seed))
+
+    def _check_targets(self, targets: Tensor) -> None:
+        if targets.shape != self.rho_T.shape:
+            shapes = f"{tuple(targets.shape)}, not {tuple(self.rho_T.shape)}"
+            raise checkpoint.refuse(
+                self._name, f"its rho_T has the shape {shapes}; match num_tasks and group_by"
+            )
+
+
+class PCGrad(GradVac):
+    """PCGrad (Yu et al., 2020): `GradVac` with every target fixed at zero, so `beta` has no effect."""
+
+    def _describe(self, tasks: int, vectors: int) -> Merge:
+        merge = super()._describe(tasks, vectors)
+        self.beta = 0.0
+        return merge
+
+    def _check_targets(self, targets: Tensor) -> None:
+        super()._check_targets(targets)
+        if not targets.is_meta and targets.any():
+            raise checkpoint.refuse(self._name, "its targets are not zero, so it belongs to GradVac")
+
+
+class GradVacAMP(GradVac):
+    """`GradVac(target_update="on_correction")` under the original class's signature, and with its habits.
+
+    Its `backward` discards an earlier `.grad` and counts missing trailing losses as zero. `DEVICE` is not
+    needed, since state follows the parameters. Its targets can only fall, which makes it weaker than PCGrad.
+    """
+
+    _allows_fewer_losses = True
+
+    def __init__(
+        self,
+        num_tasks: int,
+        optimizer: torch.optim.Optimizer,
+        DEVICE: torch.device | str | None,
+        scaler: torch.amp.GradScaler | None = None,
+        beta: float = 1e-2,
+        reduction: str = "sum",
+        cpu_offload: bool = False,
+        *,
+        seed: int = 0,
+        process_group: Any = None,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__(
+            optimizer,
+            num_tasks,
+            beta=beta,
+            reduction=reduction,
+            target_update="on_correction",
+            scaler=scaler,
+            cpu_offload=cpu_offload,
+            seed=seed,
+            process_group=process_group,
+            backend=backend,
+        )
+
+    def backward(self, losses: Sequence[Tensor] | Tensor, retain_graph: bool = False) -> None:
+        super().backward(losses, retain_graph)
+        self.optimizer.zero_grad(set_to_none=True)

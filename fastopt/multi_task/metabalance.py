@@ -1,0 +1,97 @@
+"""MetaBalance."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from fastopt.core import checks
+from fastopt.core.plan import Plan
+from fastopt.core.state import Slot
+from fastopt.multi_task.base import MultiTaskOptimizer
+from fastopt.reference.merging import Merge
+from fastopt.reference.metabalance import Settings
+
+
+class MetaBalance(MultiTaskOptimizer):
+    """Scales each auxiliary task's gradient toward the size of task 0's, tensor by tensor (He et al., 2022).
+
+    With nₖ the running average of ‖gₖ‖ and r = `relax_factor`, `.grad` gets Σₖ (r · n₀/nₖ + 1 − r) · gₖ.
+    It moves no weights: step an ordinary optimizer afterwards.
+    """
+
+    _required_state = ("norms",)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        relax_factor: float = 0.7,
+        beta: float = 0.9,
+        *,
+        num_tasks: int | None = None,
+        scaler: torch.amp.GradScaler | None = None,
+        process_group: Any = None,
+        backend: str = "auto",
+    ) -> None:
+        self._set_up_tasks(num_tasks, scaler, process_group)
+        super().__init__(params, {"relax_factor": relax_factor, "beta": beta}, backend, compensate=False)
+
+    def step(self, loss_array: Any = None, *, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        """Run `closure`, then `backward` on `loss_array`, keeping the graph, and then `merge`."""
+        if callable(loss_array):  # wrappers pass a closure by position
+            loss_array, closure = None, loss_array
+        result = self._run_closure(closure)
+        if loss_array is not None:
+            self.backward(loss_array, retain_graph=True)
+        self.merge()
+        return result
+
+    def balance_GradMagnitudes(self, loss_array: Sequence[Tensor] | Tensor) -> None:
+        """The original's name for `step(loss_array)`."""
+        self.step(loss_array)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the tasks' totals as well as `.grad`."""
+        self._totals.clear()
+        super().zero_grad(set_to_none)
+
+    def _settings(self, group: dict[str, Any]) -> Settings:
+        return Settings(*(checks.DECAY.check(name, group[name]) for name in Settings._fields))
+
+    def _slots(self, param: Tensor) -> Sequence[Slot]:
+        return () if self.num_tasks is None else (Slot("norms", (self.num_tasks,)),)
+
+    def _vectors(self, groups: list[int]) -> tuple[list[int], int]:
+        return list(range(len(groups))), len(groups)
+
+    def _describe(self, tasks: int, vectors: int) -> Merge:
+        return Merge(tasks, vectors, pairs=False, settings=list(map(self._settings, self.param_groups)))
+
+    def _for_parts(self, plan: Plan, merge: Merge) -> list[Merge]:
+        scale = self._totals.scale
+        return [
+            merge if scale is None else merge._replace(scale=scale.to(part.batch.device))
+            for part in plan.parts
+        ]
+
+    def _weights(self, plan: Plan, merges: list[Merge], sums: list[Tensor]) -> list[Tensor]:
+        return [
+            part.function("metabalance")(part.batch, *own) for part, *own in zip(plan.parts, merges, sums)
+        ]
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        # The original saved only a scratch tensor.
+        states = {
+            key: {name: value for name, value in (state or {}).items() if name != "sum_gradient"}
+            for key, state in state_dict.get("state", {}).items()
+        }
+        before = self._totals.tasks
+        saved = next((len(state["norms"]) for state in states.values() if "norms" in state), None)
+        self._totals.tasks = before or saved
+        try:
+            super()._load(state_dict | {"state": states} if "state" in state_dict else state_dict)
+        except ValueError:
+            self._totals.tasks = before
+            raise

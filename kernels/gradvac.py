@@ -1,0 +1,91 @@
+"""Gradient Vaccine's weights, with a program per vector. `reference/gradvac.py` names the quantities."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastopt.kernels import runtime
+from fastopt.kernels.merging import blank_weights
+from fastopt.kernels.runtime import inline
+from fastopt.reference.gradvac import CANCELLED, MAX_TARGET, Vaccine
+from fastopt.reference.merging import Merge
+
+
+@inline
+def _mix(x: tl.tensor) -> tl.tensor:
+    x = x & 0xFFFFFFFF
+    for _ in tl.static_range(2):
+        x = ((x >> 16) ^ x) * 0x45D9F3B & 0xFFFFFFFF
+    return (x >> 16) ^ x
+
+
+@inline
+def _gram_at(triangle: tl.tensor, i: tl.tensor, j: tl.tensor, tasks: tl.tensor) -> tl.tensor:
+    high = tl.maximum(i, j)
+    return tl.load(triangle + (high * (high + 1) // 2 + tl.minimum(i, j)), mask=high < tasks, other=0.0)
+
+
+@inline
+def _clamp(x: tl.tensor, bound: tl.constexpr) -> tl.tensor:
+    limit = tl.full([], bound, tl.float64)
+    return tl.minimum(tl.maximum(x, -limit), limit)
+
+
+@triton.jit(
+    do_not_specialize=["tasks", "seed", "always"], do_not_specialize_on_alignment=["targets", "merges"]
+)
+def _gradvac_weights(
+    totals: tl.tensor, targets: tl.tensor, merges: tl.tensor, weights: tl.tensor,
+    tasks: tl.int32, seed: tl.int64, beta: tl.float64, always: tl.int32,
+    SIDE: tl.constexpr, MAX_TARGET: tl.constexpr, CANCELLED: tl.constexpr,
+) -> None:  # fmt: skip
+    vector, entries = tl.program_id(0).to(tl.int64), tasks * (tasks + 1) // 2
+    finite = tl.load(totals + tl.num_programs(0).to(tl.int64) * entries) == 0
+    triangle = totals + vector * entries
+    i, k = tl.arange(0, SIDE)[:, None], tl.arange(0, SIDE)[None, :]
+    # The last vector is not managed, and has no targets.
+    has_target = (i < tasks) & (k < tasks) & (vector + 1 < tl.num_programs(0))
+    own_targets = targets + vector * tasks * tasks + i * tasks + k
+    target = tl.load(own_targets, mask=has_target, other=0.0).to(tl.float64)
+    square, dots = _gram_at(triangle, i, i, tasks), _gram_at(triangle, i, k, tasks)
+    shares = tl.where(i == k, 1.0, 0.0).to(tl.float64)
+    keys = _mix(_mix(_mix(tl.load(merges)) ^ seed) + i * 64 + k) * 64 + k
+    keys = tl.where(k < tasks, keys, 1 << 40)
+
+    visited = tasks * 0
+    while visited < tasks:
+        j = (tl.min(keys, 1) % 64).to(tl.int32)[:, None]
+        keys = tl.where(k == j, 1 << 40, keys)
+        h_square = tl.sum(shares * dots, 1)[:, None]
+        h_norm, g_norm = tl.sqrt(h_square), tl.sqrt(_gram_at(triangle, j, j, tasks))
+        meets = (j != i) & (h_square > square * CANCELLED) & (g_norm > 0)
+        c = _clamp(tl.sum(tl.where(k == j, dots, 0.0), 1)[:, None] / h_norm / g_norm, 1.0)
+        tau = _clamp(tl.sum(tl.where(k == j, target, 0.0), 1)[:, None], MAX_TARGET)
+        corrects = meets & (c < tau)
+        step = tl.where(
+            corrects, h_norm / g_norm * (tau * tl.sqrt(1.0 - c * c) / tl.sqrt(1.0 - tau * tau) - c), 0.0
+        )
+        shares += tl.where(k == j, step, 0.0)
+        dots += step * _gram_at(triangle, j, k, tasks)
+        updates = tl.where(always != 0, meets, corrects)
+        target = tl.where(k == j, tl.where(updates, target * (1.0 - beta) + c * beta, target), target)
+        visited += 1
+
+    tl.debug_barrier()  # a small matrix is held by several warps, and all must have read it
+    if finite:
+        tl.store(own_targets, target, mask=has_target)
+    task = tl.arange(0, SIDE)
+    tl.store(
+        weights + vector * tasks + task, tl.where(finite, tl.sum(shares, 0), float("nan")), mask=task < tasks
+    )
+
+
+def gradvac(merge: Merge, vaccine: Vaccine, totals: Tensor) -> Tensor:
+    weights = blank_weights(merge, totals.device)
+    side = max(8, triton.next_power_of_2(merge.tasks))
+    runtime.launch(
+        _gradvac_weights, totals.device, (merge.vectors,), totals, vaccine.targets, vaccine.merges, weights,
+        merge.tasks, vaccine.seed, vaccine.beta, int(vaccine.always),
+        SIDE=side, MAX_TARGET=MAX_TARGET, CANCELLED=CANCELLED, num_warps=max(1, side * side // 256),
+    )  # fmt: skip
+    return weights

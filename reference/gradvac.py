@@ -1,0 +1,65 @@
+"""Gradient Vaccine's weights (Wang et al., 2021), worked out on the Gram matrix for all tasks at once."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastopt.reference.merging import Merge
+
+MAX_TARGET = 0.99
+CANCELLED = 2.0**-48  # ‖h‖² below this share of ‖gᵢ‖² is the Gram matrix's rounding error: h is zero
+
+
+class Vaccine(NamedTuple):
+    targets: Tensor  # τ, as [vectors - 1, tasks, tasks] in memory
+    merges: Tensor
+    seed: int  # below 2³²
+    beta: float
+    always: bool  # update a target even where no correction was made
+
+
+def _mix(x: Tensor) -> Tensor:
+    """A hash of 32 bits whose products fit in int64, so that every backend gets the same."""
+    x = x & 0xFFFFFFFF
+    x = ((x >> 16) ^ x) * 0x45D9F3B & 0xFFFFFFFF
+    x = ((x >> 16) ^ x) * 0x45D9F3B & 0xFFFFFFFF
+    return (x >> 16) ^ x
+
+
+def visiting_order(tasks: int, seed: int, merges: Tensor) -> Tensor:
+    """Row i lists the tasks in the order in which task i meets them, itself among them."""
+    task = torch.arange(tasks, device=merges.device)
+    keys = _mix(_mix(_mix(merges) ^ seed) + task[:, None] * 64 + task)
+    return (keys * 64 + task).argsort(dim=1)
+
+
+def gradvac(merge: Merge, vaccine: Vaccine, sums: Tensor) -> Tensor:
+    """Update the targets, and return each vector's weights: the column sums of C, where hᵢ = Σₖ Cᵢₖ gₖ."""
+    finite, i = sums[-1] == 0, torch.arange(merge.tasks, device=sums.device)
+    low, high = torch.minimum(i[:, None], i), torch.maximum(i[:, None], i)
+    gram = sums[:-1].view(merge.vectors, -1)[:-1, high * (high + 1) // 2 + low]
+    squares = gram.diagonal(dim1=1, dim2=2)
+    targets = vaccine.targets.view(gram.shape).to(gram.dtype, copy=True)
+    shares = torch.diag_embed(torch.ones_like(squares))
+    dots = gram.clone()  # ⟨hᵢ, gₖ⟩
+
+    for j in visiting_order(merge.tasks, vaccine.seed, vaccine.merges).T:
+        h_square = (shares * dots).sum(-1)
+        meets = (j != i) & (h_square > CANCELLED * squares) & (squares[:, j] > 0)
+        h_norm, g_norm = h_square.sqrt(), squares[:, j].sqrt()
+        c = (dots[:, i, j] / h_norm / g_norm).clamp(-1, 1)
+        target = targets[:, i, j]
+        tau = target.clamp(-MAX_TARGET, MAX_TARGET)
+        corrects = meets & (c < tau)
+        step = h_norm / g_norm * (tau * (1 - c * c).sqrt() / (1 - tau * tau).sqrt() - c)
+        step = torch.where(corrects, step, 0)
+        shares[:, i, j] += step
+        dots += step[..., None] * gram[:, j]
+        updates = finite & (meets if vaccine.always else corrects)
+        targets[:, i, j] = torch.where(updates, (1 - vaccine.beta) * target + vaccine.beta * c, target)
+
+    vaccine.targets.view(gram.shape).copy_(targets)
+    weights = torch.cat([shares.sum(1), sums.new_ones(1, merge.tasks)])
+    return weights.masked_fill_(~finite, math.nan)
