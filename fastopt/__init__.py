@@ -8,10 +8,15 @@ from fastopt.first_order.radam import RAdam
 from fastopt.first_order.rangerlars import RangerLars
 from fastopt.multi_task.gradvac import GradVac, GradVacAMP, PCGrad
 from fastopt.multi_task.metabalance import MetaBalance
+from fastopt.second_order.distributed import DistributedSecondOrderOptimizer
+from fastopt.second_order.fisher import get_closure_for_fisher
+from fastopt.second_order.optimizer import SecondOrderOptimizer
+from fastopt.timm_registry import register_with_timm
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "DistributedSecondOrderOptimizer",
     "FusedLAMB",
     "GradVac",
     "GradVacAMP",
@@ -21,4 +26,7 @@ __all__ = [
     "PCGrad",
     "RAdam",
     "RangerLars",
+    "SecondOrderOptimizer",
+    "get_closure_for_fisher",
+    "register_with_timm",
 ]

@@ -31,27 +31,15 @@ def _clamp(x: tl.tensor, bound: tl.constexpr) -> tl.tensor:
     return tl.minimum(tl.maximum(x, -limit), limit)
 
 
-@triton.jit(
-    do_not_specialize=["tasks", "seed", "always"], do_not_specialize_on_alignment=["targets", "merges"]
-)
-def _gradvac_weights(
-    totals: tl.tensor, targets: tl.tensor, merges: tl.tensor, weights: tl.tensor,
-    tasks: tl.int32, seed: tl.int64, beta: tl.float64, always: tl.int32,
-    SIDE: tl.constexpr, MAX_TARGET: tl.constexpr, CANCELLED: tl.constexpr,
-) -> None:  # fmt: skip
-    vector, entries = tl.program_id(0).to(tl.int64), tasks * (tasks + 1) // 2
-    finite = tl.load(totals + tl.num_programs(0).to(tl.int64) * entries) == 0
-    triangle = totals + vector * entries
-    i, k = tl.arange(0, SIDE)[:, None], tl.arange(0, SIDE)[None, :]
-    # The last vector is not managed, and has no targets.
-    has_target = (i < tasks) & (k < tasks) & (vector + 1 < tl.num_programs(0))
-    own_targets = targets + vector * tasks * tasks + i * tasks + k
-    target = tl.load(own_targets, mask=has_target, other=0.0).to(tl.float64)
+@inline
+def _correct(
+    triangle: tl.tensor, target: tl.tensor, keys: tl.tensor, i: tl.tensor, k: tl.tensor,
+    tasks: tl.tensor, beta: tl.tensor, always: tl.tensor, MAX_TARGET: tl.constexpr, CANCELLED: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """Rows i of C, and of the new targets, after meeting the other tasks in the order of their keys."""
     square, dots = _gram_at(triangle, i, i, tasks), _gram_at(triangle, i, k, tasks)
     shares = tl.where(i == k, 1.0, 0.0).to(tl.float64)
-    keys = _mix(_mix(_mix(tl.load(merges)) ^ seed) + i * 64 + k) * 64 + k
-    keys = tl.where(k < tasks, keys, 1 << 40)
-
+    keys = tl.where(k < tasks, keys * 64 + k, 1 << 40)
     visited = tasks * 0
     while visited < tasks:
         j = (tl.min(keys, 1) % 64).to(tl.int32)[:, None]
@@ -62,22 +50,47 @@ def _gradvac_weights(
         c = _clamp(tl.sum(tl.where(k == j, dots, 0.0), 1)[:, None] / h_norm / g_norm, 1.0)
         tau = _clamp(tl.sum(tl.where(k == j, target, 0.0), 1)[:, None], MAX_TARGET)
         corrects = meets & (c < tau)
-        step = tl.where(
-            corrects, h_norm / g_norm * (tau * tl.sqrt(1.0 - c * c) / tl.sqrt(1.0 - tau * tau) - c), 0.0
-        )
+        step = h_norm / g_norm * (tau * tl.sqrt(1.0 - c * c) / tl.sqrt(1.0 - tau * tau) - c)
+        step = tl.where(corrects, step, 0.0)
         shares += tl.where(k == j, step, 0.0)
         dots += step * _gram_at(triangle, j, k, tasks)
         updates = tl.where(always != 0, meets, corrects)
         target = tl.where(k == j, tl.where(updates, target * (1.0 - beta) + c * beta, target), target)
         visited += 1
+    return shares, target
 
-    tl.debug_barrier()  # a small matrix is held by several warps, and all must have read it
-    if finite:
-        tl.store(own_targets, target, mask=has_target)
+
+@triton.jit(
+    do_not_specialize=["tasks", "seed", "always"], do_not_specialize_on_alignment=["targets", "merges"]
+)
+def _gradvac_weights(
+    totals: tl.tensor, targets: tl.tensor, merges: tl.tensor, weights: tl.tensor,
+    tasks: tl.int32, seed: tl.int64, beta: tl.float64, always: tl.int32,
+    SIDE: tl.constexpr, MAX_TARGET: tl.constexpr, CANCELLED: tl.constexpr,
+) -> None:  # fmt: skip
+    vector, entries = tl.program_id(0).to(tl.int64), tasks * (tasks + 1) // 2
+    finite = tl.load(totals + tl.num_programs(0).to(tl.int64) * entries) == 0
+    shuffle = _mix(_mix(tl.load(merges)) ^ seed)
     task = tl.arange(0, SIDE)
-    tl.store(
-        weights + vector * tasks + task, tl.where(finite, tl.sum(shares, 0), float("nan")), mask=task < tasks
-    )
+    k = task[None, :]
+    total = tl.full([SIDE], 0.0, tl.float64)
+    first = tasks * 0
+    while first < tasks:  # eight rows at a time, which fit in registers
+        i = first + tl.arange(0, 8)[:, None]
+        # The last vector is not managed, and has no targets.
+        has_target = (i < tasks) & (k < tasks) & (vector + 1 < tl.num_programs(0))
+        own = targets + vector * tasks * tasks + i * tasks + k
+        target = tl.load(own, mask=has_target, other=0.0).to(tl.float64)
+        keys = _mix(shuffle + i * 64 + k)
+        shares, target = _correct(
+            totals + vector * entries, target, keys, i, k, tasks, beta, always, MAX_TARGET, CANCELLED
+        )
+        total += tl.sum(shares, 0)
+        tl.debug_barrier()  # several warps may hold a target, and all must have read it
+        if finite:
+            tl.store(own, target, mask=has_target)
+        first += 8
+    tl.store(weights + vector * tasks + task, tl.where(finite, total, float("nan")), mask=task < tasks)
 
 
 def gradvac(merge: Merge, vaccine: Vaccine, totals: Tensor) -> Tensor:
@@ -86,6 +99,6 @@ def gradvac(merge: Merge, vaccine: Vaccine, totals: Tensor) -> Tensor:
     runtime.launch(
         _gradvac_weights, totals.device, (merge.vectors,), totals, vaccine.targets, vaccine.merges, weights,
         merge.tasks, vaccine.seed, vaccine.beta, int(vaccine.always),
-        SIDE=side, MAX_TARGET=MAX_TARGET, CANCELLED=CANCELLED, num_warps=max(1, side * side // 256),
+        SIDE=side, MAX_TARGET=MAX_TARGET, CANCELLED=CANCELLED, num_warps=side // 8,
     )  # fmt: skip
     return weights

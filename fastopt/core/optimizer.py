@@ -190,7 +190,7 @@ class Optimizer(torch.optim.Optimizer):
         self._follow_swapped_parameters()
         fitted = {}
         with torch.no_grad():
-            for param in self._listing()[0]:
+            for param in self._stateful_parameters():
                 usable = param.dtype in self._dtypes and not torch.nn.parameter.is_lazy(param)
                 if usable and param.requires_grad and self._lacks_state(param):
                     fitted[param] = self._fit(param, self.state.get(param) or {}, set())
@@ -199,6 +199,13 @@ class Optimizer(torch.optim.Optimizer):
         for group in state_dict.get("param_groups", ()):
             for key in checkpoint.RUN_SETTINGS:
                 group.pop(key, None)
+        return self._own_state_dict(state_dict)
+
+    def _stateful_parameters(self) -> list[Tensor]:
+        return self._listing()[0]
+
+    def _own_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """Add what a subclass keeps outside `state` and the groups."""
         return state_dict
 
     def _lacks_state(self, param: Tensor) -> bool:

@@ -10,7 +10,7 @@ from fastopt.core import backends, checks, sharding
 from fastopt.core.optimizer import Optimizer
 from fastopt.core.plan import Part, Plan, Roster
 from fastopt.core.state import Slot
-from fastopt.kernels import cuda
+from fastopt.core.rates import rates_on
 from fastopt.reference.batch import Batch, Stages, Step, Total
 
 MOMENTS = (Slot("exp_avg"), Slot("exp_avg_sq"))
@@ -54,7 +54,7 @@ class FirstOrderOptimizer(Optimizer):
             stages = [
                 part.function(self._algorithm)(
                     part.batch,
-                    _rates_on(part.batch.device, settings),
+                    rates_on(part.batch.device, settings),
                     self._scalars(part, advances),
                     *arguments,
                 )
@@ -109,18 +109,3 @@ def _float_on(device: torch.device, value: Any) -> Tensor | None:
     if not isinstance(value, Tensor):
         return torch.full((), value, dtype=torch.float32, device=device) if value else None
     return sharding.local(value).to(device, torch.float32).reshape(())
-
-
-def _rates_on(device: torch.device, settings: list[Any]) -> list[Any]:
-    """The settings with each tensor rate where this device's backend can read it without a wait."""
-    return [s if type(s.lr) is float else s._replace(lr=_rate_on(device, s.lr)) for s in settings]
-
-
-def _rate_on(device: torch.device, lr: Tensor) -> Tensor | float:
-    if lr.is_cpu and device.type != "cpu":
-        if cuda.is_capturing(device):
-            raise RuntimeError(
-                f"A CUDA graph would freeze a rate that is on the CPU. Put the lr tensor on {device}."
-            )
-        return float(lr)
-    return lr.to(device, lr.dtype if lr.dtype == torch.float64 else torch.float32).reshape(())

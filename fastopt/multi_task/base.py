@@ -1,19 +1,17 @@
 """`backward` and `merge`, which every multi-task method shares. A method adds only its weights."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from fastopt.core import checks, graph, sharding
+from fastopt.core import checks, gradients, graph, sharding
 from fastopt.core.optimizer import Optimizer
 from fastopt.core.plan import Plan, Roster
 from fastopt.multi_task import averaging, passes
 from fastopt.multi_task.setting import Setting
 from fastopt.multi_task.totals import Totals
-from fastopt.reference.layout import lies_like
 from fastopt.reference.merging import Merge
 
 
@@ -105,7 +103,7 @@ class MultiTaskOptimizer(Optimizer):
         leaves = [leaf for leaf in candidates if leaf.requires_grad]
         strict = set(map(id, managed))
         found, last = {}, max(roots)
-        with passes.gradients_set_aside(leaves):
+        with gradients.set_aside(leaves):
             for task, root in roots.items():
                 seed = torch.ones_like(losses[task])
                 if scale is not None:
@@ -150,13 +148,7 @@ class MultiTaskOptimizer(Optimizer):
             with self._planned(roster, merge[:3], self._roster_vectors) as plan:
                 if plan.parts:
                     self._merge(plan, merge)
-            written = []
-            for param, output, earlier in zip(roster.params, roster.given["output"], roster.given["earlier"]):
-                if output is not earlier:
-                    param.grad = output
-                elif output is not None:
-                    written.append(output)
-            torch.autograd.graph.increment_version(written)
+            gradients.deliver(roster.params, roster.given["output"])
         totals.clear()
 
     def _roster(self, managed: list[Tensor], groups: list[int]) -> Roster:
@@ -167,7 +159,7 @@ class MultiTaskOptimizer(Optimizer):
         columns = zip(*[unreached if entry is None else entry.grads for entry in entries])
         given = {str(task): list(column) for task, column in enumerate(columns)}
         given["earlier"] = [entry and entry.param.grad for entry in entries]
-        given["output"] = _outputs([entry and entry.param for entry in entries], given["earlier"])
+        given["output"] = gradients.outputs([entry and entry.param for entry in entries], given["earlier"])
         return Roster(params, groups + [0] * len(remaining), given, len(remaining))
 
     def _complete_plan(self, plan: Plan, roster: Roster) -> None:
@@ -188,27 +180,3 @@ class MultiTaskOptimizer(Optimizer):
         return super().__getstate__() | {
             "_totals": Totals(self._totals.tasks)
         }  # pending ones go as `.grad` does
-
-
-def _outputs(params: list[Any], earlier: list[Any]) -> list[Tensor | None]:
-    """Where each merged gradient goes: into the `.grad` that is there, if that can be written in place."""
-    uses = Counter(sharding.local(grad).data_ptr() for grad in earlier if grad is not None)
-    outputs: list[Tensor | None] = []
-    for param, grad in zip(params, earlier):
-        if param is None:
-            outputs.append(None)
-        elif grad is None:
-            outputs.append(torch.empty_like(param, dtype=param.grad_dtype))
-        elif _is_writable(grad, param) and uses[sharding.local(grad).data_ptr()] == 1:
-            outputs.append(grad)
-        else:
-            outputs.append(torch.empty_like(param, dtype=grad.dtype))
-    return outputs
-
-
-def _is_writable(grad: Tensor, param: Tensor) -> bool:
-    return (
-        not grad.requires_grad
-        and sharding.is_placed_like(grad, param)
-        and lies_like(sharding.local(grad), sharding.local(param))
-    )

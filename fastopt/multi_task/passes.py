@@ -1,7 +1,6 @@
 """Getting each task's gradients out of autograd, whatever the model is wrapped in."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -65,22 +64,10 @@ def check_heads_are_told_apart(roots: Sequence[Any], whole: graph.Survey) -> Non
             )
 
 
-@contextmanager
-def gradients_set_aside(leaves: Sequence[Tensor]) -> Iterator[None]:
-    earlier = [leaf.grad for leaf in leaves]
-    try:
-        for leaf in leaves:
-            leaf.grad = None
-        yield
-    finally:
-        for leaf, grad in zip(leaves, earlier):
-            leaf.grad = grad
-
-
 def one_pass(
     root: Any, seed: Tensor, leaves: Sequence[Tensor], whole: bool, keep: bool
 ) -> dict[Tensor, Tensor]:
-    """One task's gradients, inside `gradients_set_aside`. A `whole` backward pass also fires wrappers' hooks."""
+    """One task's gradients, inside `gradients.set_aside`. A `whole` backward pass also fires wrappers' hooks."""
     found: dict[Tensor, Tensor] = {}
     try:
         if whole:

@@ -1,0 +1,105 @@
+"""Costs that can be counted on any device: launches, waits and memory. None of them is a time."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+_NO_LAUNCH = (
+    "empty",
+    "new_empty",
+    "lift_fresh",
+    "detach",
+    "alias",
+    "_record_function",
+    "set_",
+    "is_",
+    "sym_",
+)
+
+
+@dataclass
+class Counts:
+    kernels: list[str] = field(default_factory=list)
+    operations: list[str] = field(default_factory=list)  # PyTorch's, a `_foreach` one counted once
+    collectives: list[str] = field(default_factory=list)
+    reads: int = 0  # of a tensor's values by the host; each is a wait, if the tensor is on a GPU
+
+    @property
+    def launches(self) -> int:
+        return len(self.kernels) + len(self.operations)
+
+
+class _Operations(TorchDispatchMode):
+    def __init__(self, counts: Counts) -> None:
+        super().__init__()
+        self.counts, self.paused = counts, False
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__
+        if self.paused or func.is_view or name.startswith(_NO_LAUNCH):
+            pass
+        elif name == "_local_scalar_dense":
+            self.counts.reads += 1
+        elif "c10d" in func.namespace:
+            self.counts.collectives.append(name)
+        else:
+            self.counts.operations.append(name)
+        return func(*args, **(kwargs or {}))
+
+
+def count(call: Callable[[], object], execute: bool = True) -> Counts:
+    """What a call issues. Without `execute`, Triton kernels are counted and not run."""
+    from fastopt.kernels import runtime
+
+    counts, launch, tolist = Counts(), runtime.launch, torch.Tensor.tolist
+    operations = _Operations(counts)
+
+    def counted_launch(kernel, *arguments, **constants):
+        counts.kernels.append(kernel.__name__)
+        if execute:
+            with mock.patch.object(operations, "paused", True):  # the interpreter copies its arguments
+                launch(kernel, *arguments, **constants)
+
+    def counted_tolist(tensor):
+        counts.reads += 1
+        return tolist(tensor)
+
+    with (
+        mock.patch.object(runtime, "launch", counted_launch),
+        mock.patch.object(torch.Tensor, "tolist", counted_tolist),
+        operations,
+    ):
+        call()
+    return counts
+
+
+class _Allocations(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.live = self.peak = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        old = {id(t.untyped_storage()) for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)}
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and id(storage := tensor.untyped_storage()) not in old:
+                old.add(id(storage))
+                self._change(storage.nbytes())
+                weakref.finalize(storage, self._change, -storage.nbytes())
+        return result
+
+    def _change(self, size: int) -> None:
+        self.live += size
+        self.peak = max(self.peak, self.live)
+
+
+def peak_bytes(call: Callable[[], object]) -> int:
+    """The most memory that the tensors made during a call hold at one time."""
+    with _Allocations() as allocations:
+        call()
+    return allocations.peak

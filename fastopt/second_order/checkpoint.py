@@ -1,0 +1,95 @@
+"""What a second-order checkpoint holds beyond the common form.
+
+A layer's curvature is in the state of its first trainable parameter, under "curvature". The first group
+has the run's progress, under "second_order".
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from fastopt.core import checkpoint
+from fastopt.second_order.block import Block
+from fastopt.second_order.cycle import Sums
+
+PROGRESS, CURVATURE = "second_order", "curvature"
+
+
+@dataclass
+class Progress:
+    updates: int = 0
+    sums: Sums = field(default_factory=Sums)
+
+
+def _summed(optimizer: Any) -> tuple[list[Tensor], list[Block]]:
+    return optimizer._listing()[0], [block for block in optimizer._blocks if block.roles]
+
+
+def extended(optimizer: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
+    """Add to a common `state_dict`, whose groups are copies but whose states are the live dicts."""
+    states, groups = dict(state_dict["state"]), state_dict["param_groups"]
+    for block, group in list(zip(optimizer._blocks, groups))[optimizer._owned()]:
+        if block.roles:
+            key = group["params"][block.names.index(next(iter(block.roles)))]
+            if key in states:
+                states[key] = states[key] | {CURVATURE: block.saved()}
+    progress: Progress = optimizer._progress
+    groups[0][PROGRESS] = {
+        "updates": progress.updates,
+        "calls": progress.sums.calls,
+        "place": optimizer._place(),
+        "update_inv": bool(optimizer.update_inv),
+        "precondition_grad": bool(optimizer.precondition_grad),
+    }
+    if optimizer.acc_steps > 1 or progress.sums.calls:
+        groups[0][PROGRESS]["sums"] = progress.sums.saved(*_summed(optimizer))
+    return state_dict | {"state": states}
+
+
+def parsed(optimizer: Any, state_dict: dict[str, Any]) -> tuple[dict[str, Any], Callable[[], None]]:
+    """The common part, for the layers that this process owns, and a function that takes on the rest."""
+    name = optimizer._name
+    checkpoint.check_groups(name, optimizer.param_groups, state_dict)
+    groups = [dict(group) for group in state_dict["param_groups"]]
+    if PROGRESS not in groups[0]:
+        raise checkpoint.refuse(
+            name, "it is not one of fastopt's second-order optimizers'; torchsso's are not read"
+        )
+    saved = groups[0].pop(PROGRESS)
+    if saved["calls"] and (tuple(saved["place"]) != optimizer._place() or "sums" not in saved):
+        raise checkpoint.refuse(
+            name, "it was saved part-way through a cycle, by another rank or number of ranks"
+        )
+    if saved["calls"] >= optimizer.acc_steps:
+        raise checkpoint.refuse(name, f"it is {saved['calls']} calls into a cycle; match its acc_steps")
+
+    states, curvatures = {}, {}
+    for block, group, own in list(zip(optimizer._blocks, groups, optimizer.param_groups))[optimizer._owned()]:
+        found = {key: dict(state) for key in group["params"] if (state := state_dict["state"].get(key))}
+        if saved["place"][1] > 1 and not found and any(param.requires_grad for param in own["params"]):
+            raise checkpoint.refuse(
+                name, f"it is one rank's share, without layer {block.name!r}; use full_state_dict()"
+            )
+        curvature = [state.pop(CURVATURE) for state in found.values() if CURVATURE in state]
+        states |= found
+        try:
+            if curvature and block.shape is None:
+                raise ValueError("it has a curvature")
+            curvatures[block] = block.read(curvature[0]) if curvature and block.roles else (None, None)
+        except ValueError as error:
+            problem = f"for layer {block.name!r}, {error}; match curv_shapes, skip_layers and what is frozen"
+            raise checkpoint.refuse(name, problem) from None
+    try:
+        sums = Sums.read(saved["calls"], saved["sums"], *_summed(optimizer)) if saved["calls"] else Sums()
+    except (ValueError, LookupError) as error:
+        raise checkpoint.refuse(name, f"its partial sums are another model's ({error})") from None
+
+    def commit() -> None:
+        for block, (running, inverse) in curvatures.items():
+            block.running, block.inverse = running, inverse
+        optimizer._progress.updates, optimizer._progress.sums = int(saved["updates"]), sums
+        optimizer.update_inv, optimizer.precondition_grad = saved["update_inv"], saved["precondition_grad"]
+
+    return {"state": states, "param_groups": groups}, commit

@@ -1,0 +1,54 @@
+"""Inverting damped curvature matrices by Cholesky factorisation, batched over those of one size."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastopt.reference.precision import scalar_dtype
+
+_STACK_ELEMENTS = 1 << 25
+_EXTRA_DAMPINGS = (0.0, 1e-6, 1e-4, 1e-2)  # as shares of the mean of the diagonal
+
+
+class Damped(NamedTuple):
+    matrix: Tensor
+    damping: Tensor
+
+
+def invert(problems: Sequence[Damped]) -> list[tuple[Tensor, Tensor]]:
+    """Each (matrix + damping · I)⁻¹, and whether it succeeded. Nothing waits for the device."""
+    alike: dict[tuple, list[int]] = {}
+    for index, (matrix, _) in enumerate(problems):
+        alike.setdefault((len(matrix), matrix.dtype, matrix.device), []).append(index)
+    results = {}
+    for (size, *_), indices in alike.items():
+        count = max(1, _STACK_ELEMENTS // size**2)
+        for start in range(0, len(indices), count):
+            some = indices[start : start + count]
+            matrices, dampings = map(torch.stack, zip(*(problems[index] for index in some)))
+            results.update(zip(some, zip(*_invert_stack(matrices, dampings))))
+    return [results[index] for index in range(len(problems))]
+
+
+def retry(problem: Damped) -> Tensor | None:
+    """After a failure: in float64, and then with more and more damping."""
+    matrix = problem.matrix.to(scalar_dtype(problem.matrix.device))
+    for share in _EXTRA_DAMPINGS:
+        damping = problem.damping + share * matrix.diagonal().abs().mean()
+        inverses, succeeded = _invert_stack(matrix[None].clone(), damping[None])
+        inverse = inverses[0].to(problem.matrix.dtype)
+        if succeeded[0] and inverse.isfinite().all():
+            return inverse
+    return None
+
+
+def _invert_stack(matrices: Tensor, dampings: Tensor) -> tuple[Tensor, Tensor]:
+    matrices.diagonal(dim1=1, dim2=2).add_(dampings[:, None])
+    lower, info = torch.linalg.cholesky_ex(matrices)
+    # cholesky_inverse would check its input on the host, and so wait.
+    identity = torch.eye(matrices.shape[1], dtype=matrices.dtype, device=matrices.device)
+    root = torch.linalg.solve_triangular(lower, identity, upper=False)
+    inverses = root.mT @ root
+    return inverses, (info == 0) & inverses.diagonal(dim1=1, dim2=2).isfinite().all(1)

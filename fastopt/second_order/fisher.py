@@ -1,0 +1,62 @@
+"""The closure that estimates a classifier's Fisher matrix."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fastopt.core import checks
+from fastopt.reference.precision import working_dtype
+from fastopt.second_order.optimizer import SecondOrderOptimizer
+
+
+def get_closure_for_fisher(
+    optimizer: SecondOrderOptimizer,
+    model: nn.Module,
+    data: Any,
+    target: Tensor,
+    approx_type: str | None = None,
+    num_mc: int = 1,
+) -> Callable[[], tuple[Tensor, Tensor]]:
+    """A closure for `optimizer.step` that returns the mean cross-entropy and the logits.
+
+    Its curvature comes from extra backward passes with the model's own labels: one per class, or with
+    `approx_type="mc"`, `num_mc` passes with sampled ones.
+    """
+    checks.choice("approx_type", approx_type, (None, "mc"))
+    checks.integer("num_mc", num_mc)
+    if getattr(optimizer, "curv_type", None) != "Fisher":
+        raise ValueError("get_closure_for_fisher needs a SecondOrderOptimizer with curv_type='Fisher'.")
+
+    def closure() -> tuple[Tensor, Tensor]:
+        optimizer.zero_grad()
+        logits = model(data)
+        if not isinstance(logits, Tensor) or logits.dim() != 2:
+            raise ValueError(
+                "The Fisher closure needs a model that returns logits of the shape [samples, classes]."
+            )
+        loss = F.cross_entropy(logits, target)
+        scaled = loss if optimizer.scaler is None else optimizer.scaler.scale(loss)
+        passes = _passes(logits.detach(), None if approx_type is None else num_mc)
+        optimizer._add_curvature_passes(logits, passes, shared_labels=approx_type is None)
+        scaled.backward()
+        return loss, logits
+
+    return closure
+
+
+def _passes(logits: Tensor, draws: int | None) -> Iterator[tuple[Tensor, Tensor]]:
+    """The mean cross-entropy's gradient for each set of substitute labels, and its samples' weights."""
+    samples, classes = logits.shape
+    p = logits.softmax(1, working_dtype(logits.dtype))
+    columns = torch.arange(classes, device=p.device)
+    if draws is None:
+        labelled: Any = zip(columns, p.T)
+    else:
+        # An overflow must reach the statistics, which notice it, and not fail the draw.
+        labels = torch.distributions.Categorical(p.nan_to_num(1.0), validate_args=False).sample((draws,))
+        labelled = ((each[:, None], p.new_full((samples,), 1 / draws)) for each in labels)
+    for label, weights in labelled:
+        yield (p - (columns == label).to(p.dtype)) / samples, weights

@@ -1,0 +1,110 @@
+"""How each type of layer presents its signals. A new type is one `Kind`, and one line in `_KINDS`.
+
+Signals are [samples, positions, features], in the working dtype.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+class Kind:
+    """A linear layer, and the defaults for the others."""
+
+    elementwise = False  # whether each weight scales one feature, so that there are no Kronecker factors
+    opt_in = False  # whether it gets a curvature only if `curv_shapes` names its class
+
+    def batched(self, module: Any, x: Tensor) -> Tensor:
+        """An input or an output's gradient, with the samples on its first axis."""
+        return x[None] if x.dim() == 1 else x
+
+    def prepared(self, module: Any, x: Tensor, training: bool) -> Tensor:
+        """The input after whatever takes the whole batch to work out."""
+        return x
+
+    def inputs(self, module: Any, x: Tensor) -> Tensor:
+        return self.outputs(module, x)
+
+    def outputs(self, module: Any, g: Tensor) -> Tensor:
+        return g.reshape(len(g), math.prod(g.shape[1:-1]), g.shape[-1])
+
+    def saves_input(self, module: Any, x: Tensor) -> bool:
+        """Whether autograd keeps this very input, so that nobody may overwrite it before the backward pass."""
+        return x.is_contiguous()
+
+
+class _ChannelsFirst(Kind):
+    def outputs(self, module: Any, g: Tensor) -> Tensor:
+        return g.reshape(*g.shape[:2], math.prod(g.shape[2:])).mT
+
+
+class _Convolution(_ChannelsFirst):
+    def batched(self, module: Any, x: Tensor) -> Tensor:
+        return x[None] if x.dim() == 3 else x
+
+    def inputs(self, module: Any, x: Tensor) -> Tensor:
+        mode = "constant" if module.padding_mode == "zeros" else module.padding_mode
+        x = F.pad(x, module._reversed_padding_repeated_twice, mode)  # which also spells out "same"
+        for axis, size, stride, dilation in zip((2, 3), module.kernel_size, module.stride, module.dilation):
+            x = x.unfold(axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
+        # Copied with the pixels innermost, which reads whole rows of the image.
+        samples, _, height, width = x.shape[:4]
+        return x.permute(1, 4, 5, 0, 2, 3).reshape(-1, samples, height * width).permute(1, 2, 0)
+
+    def saves_input(self, module: Any, x: Tensor) -> bool:
+        return module.padding_mode == "zeros" and not isinstance(module.padding, str)
+
+
+class _BatchNorm(_ChannelsFirst):
+    elementwise = True
+
+    def prepared(self, module: Any, x: Tensor, training: bool) -> Tensor:
+        if training or module.running_mean is None:
+            return F.batch_norm(x, None, None, training=True, eps=module.eps)
+        return F.batch_norm(
+            x, module.running_mean.to(x.dtype), module.running_var.to(x.dtype), eps=module.eps
+        )
+
+
+class _GroupNorm(_ChannelsFirst):
+    elementwise = opt_in = True
+
+    def prepared(self, module: Any, x: Tensor, training: bool) -> Tensor:
+        return torch.group_norm(x, module.num_groups, eps=module.eps)
+
+
+class _LayerNorm(Kind):
+    elementwise = opt_in = True
+
+    def batched(self, module: Any, x: Tensor) -> Tensor:
+        return super().batched(module, x.flatten(-len(module.normalized_shape)))
+
+    def prepared(self, module: Any, x: Tensor, training: bool) -> Tensor:
+        return F.layer_norm(x, x.shape[-1:], eps=module.eps)
+
+
+_KINDS: dict[type, Kind] = {
+    nn.Linear: Kind(),
+    nn.Conv2d: _Convolution(),
+    nn.BatchNorm1d: _BatchNorm(),
+    nn.BatchNorm2d: _BatchNorm(),
+    nn.GroupNorm: _GroupNorm(),
+    nn.LayerNorm: _LayerNorm(),
+}
+
+
+def kind_of(module: nn.Module) -> Kind | None:
+    if getattr(module, "groups", 1) != 1:
+        return None
+    return next((_KINDS[cls] for cls in type(module).__mro__ if cls in _KINDS), None)
+
+
+def is_stock(module: nn.Module) -> bool:
+    return type(module) in _KINDS
+
+
+def is_batch_norm(module: nn.Module | None) -> bool:
+    return isinstance(module, nn.modules.batchnorm._BatchNorm)

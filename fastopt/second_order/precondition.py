@@ -1,0 +1,61 @@
+"""Multiplying directions by the inverses of matrix curvatures, batched over layers of one size."""
+
+from collections.abc import Mapping
+from operator import is_
+
+import torch
+from torch import Tensor
+
+from fastopt.second_order.block import Block
+from fastopt.second_order.shapes import MatrixShape
+
+
+class Preconditioner:
+    def __init__(self) -> None:
+        self._stacks: dict[tuple, tuple[list[list[Tensor]], list[Tensor]]] = {}
+
+    def apply(
+        self, directions: Mapping[Block, list[Tensor | None]], with_products: bool
+    ) -> dict[Block, Tensor]:
+        """d ← P(d) for each block's roles, where None is zero. On request, it returns each ⟨P(d), d⟩."""
+        alike: dict[tuple, list[Block]] = {}
+        for block in directions:
+            assert block.inverse is not None
+            first = block.inverse[0]
+            alike.setdefault((block.shape, first.dtype, first.device, *map(len, block.inverse)), []).append(
+                block
+            )
+        products = {}
+        for key, blocks in alike.items():
+            shape: MatrixShape = key[0]
+            inverses = self._stacked(key, blocks)
+            own = [direction for block in blocks for direction in directions[block]]
+            present = [direction for direction in own if direction is not None]
+            before = inverses[0].new_empty(len(blocks), *shape.matrix_size(inverses))
+            if len(present) < len(own):
+                before.zero_()
+            torch._foreach_copy_(_places(shape, blocks, before, own), present)
+            after = shape.apply(inverses, before)
+            torch._foreach_copy_(present, _places(shape, blocks, after, own))
+            if with_products:
+                products.update(zip(blocks, torch.linalg.vecdot(before.flatten(1), after.flatten(1))))
+        return products
+
+    def _stacked(self, key: tuple, blocks: list[Block]) -> list[Tensor]:
+        """The blocks' inverses as stacks, of which they become views, so that they are copied only when new."""
+        members, stacks = self._stacks.get(key, ([], []))
+        current = [block.inverse or [] for block in blocks]
+        if len(members) != len(blocks) or not all(map(is_, members, current)):
+            stacks = list(map(torch.stack, zip(*current)))
+            members = [[stack[index] for stack in stacks] for index in range(len(blocks))]
+            for block, inverse in zip(blocks, members):
+                block.inverse = inverse
+            self._stacks[key] = (members, stacks)
+        return stacks
+
+
+def _places(
+    shape: MatrixShape, blocks: list[Block], stack: Tensor, directions: list[Tensor | None]
+) -> list[Tensor]:
+    views = [view for block, matrix in zip(blocks, stack) for view in shape.places(block.roles, matrix)]
+    return [view for view, direction in zip(views, directions) if direction is not None]
