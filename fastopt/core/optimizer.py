@@ -1,5 +1,6 @@
 """The base of every class that owns parameter groups: state, backend, planning and checkpoints."""
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
@@ -26,6 +27,10 @@ class Optimizer(torch.optim.Optimizer):
         self._check_group(defaults)
         super().__init__(params, defaults)
         self.state = State(dict)
+        self._link_state()
+
+    def _link_state(self) -> None:
+        self.state.fill = weakref.WeakMethod(self._fill_state)  # type: ignore[attr-defined]
 
     def _set_up(self, backend: str, compensate: bool) -> None:
         self.backend = checks.choice("backend", backend, backends.NAMES)
@@ -187,6 +192,14 @@ class Optimizer(torch.optim.Optimizer):
     @torch._disable_dynamo
     def state_dict(self) -> dict[str, Any]:
         """As `torch.optim`'s, with state for every trainable parameter, so that a fresh one is a template."""
+        self._fill_state()
+        state_dict = super().state_dict()
+        for group in state_dict.get("param_groups", ()):
+            for key in checkpoint.RUN_SETTINGS:
+                group.pop(key, None)
+        return self._own_state_dict(state_dict)
+
+    def _fill_state(self) -> None:
         self._follow_swapped_parameters()
         fitted = {}
         with torch.no_grad():
@@ -195,11 +208,6 @@ class Optimizer(torch.optim.Optimizer):
                 if usable and param.requires_grad and self._lacks_state(param):
                     fitted[param] = self._fit(param, self.state.get(param) or {}, set())
         self._store(fitted)
-        state_dict = super().state_dict()
-        for group in state_dict.get("param_groups", ()):
-            for key in checkpoint.RUN_SETTINGS:
-                group.pop(key, None)
-        return self._own_state_dict(state_dict)
 
     def _stateful_parameters(self) -> list[Tensor]:
         return self._listing()[0]
@@ -290,6 +298,11 @@ class Optimizer(torch.optim.Optimizer):
             "_plan": None,
             "_guest_state": {},
         }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if isinstance(state.get("state"), State):
+            self._link_state()
 
 
 def _may_alias(fitted: Any, saved: Any) -> bool:

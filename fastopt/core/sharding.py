@@ -1,6 +1,5 @@
 """DTensor parameters: their local shards, and sums over the ranks that hold the others."""
 
-import inspect
 import sys
 from typing import Any
 
@@ -80,20 +79,6 @@ def sum_over(group: Any, values: Tensor) -> Tensor:
         values = values.to(torch.device("cuda"))
     dist.all_reduce(values, group=group)
     return values
-
-
-def enclosing_zero_group() -> Any:
-    """The process group of a ZeroRedundancyOptimizer that is building an optimizer, if one is.
-
-    ZeRO gives no other sign of itself, and under it a clip over this rank's tensors alone is silently wrong.
-    """
-    zero = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", None)
-    frame = inspect.currentframe()
-    while zero is not None and frame is not None:
-        if frame.f_code.co_name == "_init_local_optimizer" and isinstance(frame.f_locals.get("self"), zero):
-            return frame.f_locals["self"].process_group
-        frame = frame.f_back
-    return None
 
 
 class GroupHandle:

@@ -1,7 +1,7 @@
 """Per-parameter state: creating it, and fitting it to a parameter that was moved, cast or loaded."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,13 +25,17 @@ REMAINDER = Slot("remainder", dtype=torch.int16)
 
 
 class State(defaultdict):
-    """`Optimizer.state`, true even when empty.
+    """`Optimizer.state`, which is made when it is first needed, or when asked whether there is any.
 
-    `torch.distributed.checkpoint` takes a fake step on an optimizer whose state is false, which would
-    shift every counter. It has no need to here, since `state_dict` fills in whatever is missing.
+    `torch.distributed.checkpoint` asks, and if there is none it takes a fake step, which would shift every
+    counter. It then loads only the keys that it finds here.
     """
 
+    fill: Callable[[], Any] | None = None  # a weak reference to the method that makes the state
+
     def __bool__(self) -> bool:
+        if self.fill is not None and (fill := self.fill()) is not None:
+            fill()
         return True
 
 

@@ -1,11 +1,29 @@
-"""Finding the modules around some parameters. DDP and FSDP leave no mark on a parameter itself."""
+"""Finding what wraps a model or an optimizer. DDP, FSDP, ZeRO and a scaler leave no mark on either."""
 
 import gc
+import inspect
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
+
+
+def calling_object(method: str, cls: type) -> Any:
+    """The instance of `cls` whose `method` has led to this call, or None."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == method and isinstance(frame.f_locals.get("self"), cls):
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return None
+
+
+def zero_group() -> Any:
+    """The process group of a ZeroRedundancyOptimizer that is building an optimizer, if one is."""
+    cls = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", None)
+    return cls and getattr(calling_object("_init_local_optimizer", cls), "process_group", None)
 
 
 def enclosing_modules(params: Sequence[Tensor]) -> list[nn.Module]:

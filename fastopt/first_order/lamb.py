@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fastopt.core import checks, sharding
+from fastopt.core import checks, sharding, wrappers
 from fastopt.core.plan import Plan
 from fastopt.core.state import Slot
 from fastopt.first_order.base import DIAGNOSTICS, MOMENTS, FirstOrderOptimizer, adam_settings
@@ -42,7 +42,7 @@ class _Lamb(FirstOrderOptimizer):
         super().__init__(params, defaults, backend, compensate, fused_amp)
         self.skip_nonfinite = skip_nonfinite
         self.grad_norm: Tensor | None = None
-        group = sharding.enclosing_zero_group() if clip_group is None else clip_group
+        group = wrappers.zero_group() if clip_group is None else clip_group
         self._clip_group = None if group is None else sharding.GroupHandle(group)
         self._warned_plain_adam = False
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fastopt.core import checks
+from fastopt.core import checkpoint, checks
 from fastopt.core.plan import Plan
 from fastopt.core.state import Slot
 from fastopt.multi_task.base import MultiTaskOptimizer
@@ -81,17 +81,25 @@ class MetaBalance(MultiTaskOptimizer):
             part.function("metabalance")(part.batch, *own) for part, *own in zip(plan.parts, merges, sums)
         ]
 
+    def _own_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        state_dict["param_groups"][0]["num_tasks"] = self.num_tasks
+        return state_dict
+
     def _load(self, state_dict: dict[str, Any]) -> None:
-        # The original saved only a scratch tensor.
-        states = {
+        checkpoint.check_groups(self._name, self.param_groups, state_dict)
+        groups = [dict(group) for group in state_dict["param_groups"]]
+        states = {  # the original saved only a scratch tensor
             key: {name: value for name, value in (state or {}).items() if name != "sum_gradient"}
-            for key, state in state_dict.get("state", {}).items()
+            for key, state in state_dict["state"].items()
         }
-        before = self._totals.tasks
         saved = next((len(state["norms"]) for state in states.values() if "norms" in state), None)
+        if groups[0].pop("num_tasks", None) and saved is None:
+            problem = "its norms are missing; torch.distributed.checkpoint loads them only if num_tasks is passed"
+            raise checkpoint.refuse(self._name, problem)
+        before = self._totals.tasks
         self._totals.tasks = before or saved
         try:
-            super()._load(state_dict | {"state": states} if "state" in state_dict else state_dict)
+            super()._load({"state": states, "param_groups": groups})
         except ValueError:
             self._totals.tasks = before
             raise

@@ -72,13 +72,13 @@ class Block:
         return Running(averages, maxima, old.started | finite, beta * l2_reg + (1 - beta) * old.l2_reg)
 
     def saved(self) -> dict[str, Any]:
-        """Every key is there from the start, since `torch.distributed.checkpoint` loads only those that are."""
+        """All tensors, and all there from the start: `torch.distributed.checkpoint` fills in only those."""
         running = self.running or Running(self.zeros(), None, torch.tensor(False), 0.0)
         saved = {
-            "has_average": self.running is not None,
-            "has_inverse": self.inverse is not None,
+            "has_average": torch.tensor(self.running is not None),
+            "has_inverse": torch.tensor(self.inverse is not None),
             "started": running.started,
-            "l2_reg": running.l2_reg,
+            "l2_reg": torch.tensor(running.l2_reg, dtype=torch.float64),
             "average": by_index(running.averages),
             "inverse": by_index(self.inverse or self.zeros()),
         }

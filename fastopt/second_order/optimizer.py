@@ -72,7 +72,6 @@ class SecondOrderOptimizer(Optimizer):
         self._check_attributes()
         self._progress = checkpoint.Progress()
         self._warned: set[str] = set()
-        self._step_supports_amp_scaling = True  # so that `step` sees a scaler that was not passed in
         defaults = settings.curvature_settings(curv_kwargs) | {
             "lr": lr,
             "momentum": momentum,
@@ -187,8 +186,7 @@ class SecondOrderOptimizer(Optimizer):
 
     @torch._disable_dynamo
     def _begin(self, has_closure: bool) -> None:
-        if "found_inf" in vars(self):
-            del self.found_inf, self.grad_scale  # type: ignore[attr-defined]
+        if wrappers.calling_object("_maybe_opt_step", torch.amp.GradScaler) is not None:
             raise RuntimeError(
                 f"scaler.step(optimizer) cannot unscale the curvature. Pass scaler= to {self._name}, scale the "
                 "loss in the closure, and call optimizer.step(closure)."

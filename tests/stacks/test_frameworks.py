@@ -1,0 +1,182 @@
+"""Hugging Face's Trainer, Lightning and timm, each against a plain loop."""
+
+import pytest
+import torch
+from torch import nn
+
+import fastopt
+from tests.multi_task.support import statistics_of
+from tests.support import ALGORITHMS, DEVICE, assert_close, assert_same, each, train
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+OPTIONS = {"lr": 0.02, "weight_decay": 0.1}
+ROWS = torch.randn(16, 4, generator=torch.Generator().manual_seed(0))
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.trunk, self.head = nn.Linear(4, 3, bias=False), nn.Linear(3, 2, bias=False)
+
+    def forward(self, rows):
+        first, second = (self.head(self.trunk(rows).tanh()).float() - rows[:, :2]).square().mean(0)
+        return {"loss": first + second, "losses": [first, -second]}
+
+
+def make(kind, model, **options):
+    if kind is fastopt.SecondOrderOptimizer:
+        return kind(model, "Cov", {"Linear": "Kron"}, {"damping": 0.1, "ema_decay": 0.5}, lr=0.02, momentum=0.5)
+    if kind is fastopt.GradVac:
+        return kind(fastopt.Lamb(model.parameters(), **OPTIONS), 2, beta=0.3)
+    return kind(model.parameters(), **OPTIONS, **options)
+
+
+def plain_loop(kind, accumulate, clip, balance=False):
+    model = Net().to(DEVICE)
+    optimizer = make(kind, model)
+    method = fastopt.MetaBalance(model.parameters()) if balance else optimizer if kind is fastopt.GradVac else None
+    for batches in ROWS.to(DEVICE).view(-1, accumulate, 2, 4):
+        for rows in batches:
+            if method is None:
+                (model(rows)["loss"] / accumulate).backward()
+            else:
+                method.backward([loss / accumulate for loss in model(rows)["losses"]])
+        if method is not None:
+            method.merge()
+        nn.utils.clip_grad_norm_(model.parameters(), clip)
+        optimizer.step()
+        optimizer.zero_grad()
+    return [param.cpu() for param in model.parameters()]
+
+
+def run_trainer(folder, accumulate, build, resume=None):
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("accelerate")
+    arguments = transformers.TrainingArguments(
+        folder, per_device_train_batch_size=2, gradient_accumulation_steps=accumulate, num_train_epochs=1,
+        learning_rate=0.02, weight_decay=0.1, lr_scheduler_type="constant", max_grad_norm=0.5, save_steps=3,
+        report_to=[], disable_tqdm=True, dataloader_pin_memory=False,
+    )  # fmt: skip
+    model = Net()
+    trainer = build(transformers.Trainer, model, {"args": arguments, "train_dataset": [{"rows": r} for r in ROWS]})
+    trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(ROWS)
+    trainer.train(resume_from_checkpoint=resume)
+    return [param.cpu() for param in model.parameters()]
+
+
+def check_trainer(folder, accumulate, build, expected):
+    result = run_trainer(folder, accumulate, build)
+    assert_close(result, expected)
+    assert_same(run_trainer(folder, accumulate, build, str(folder / "checkpoint-3")), result)
+
+
+@each(ALGORITHMS)
+@pytest.mark.parametrize("route", ["optimizers", "optimizer_cls_and_kwargs"])
+def test_trainer_accumulates_and_resumes(cls, route, backend, tmp_path):
+    def build(trainer, model, common):
+        if route == "optimizers":
+            return trainer(model, optimizers=(make(cls, model, backend=backend), None), **common)
+        return trainer(model, optimizer_cls_and_kwargs=(cls, {"lr": 0.02, "backend": backend}), **common)
+
+    check_trainer(tmp_path, 2, build, plain_loop(cls, 2, 0.5))
+
+
+def test_trainer_with_the_second_order_optimizer(tmp_path):
+    def build(trainer, model, common):
+        return trainer(model, optimizers=(make(fastopt.SecondOrderOptimizer, model), None), **common)
+
+    check_trainer(tmp_path, 1, build, plain_loop(fastopt.SecondOrderOptimizer, 1, 0.5))
+
+
+@pytest.mark.parametrize("balance", [False, True], ids=["GradVac", "MetaBalance"])
+def test_the_multi_task_recipe_for_trainer(balance, tmp_path):
+    kind = fastopt.Lamb if balance else fastopt.GradVac
+
+    def build(trainer, model, common):
+        from examples.multi_task_trainer import MultiTaskTrainer
+
+        optimizer = make(kind, model)
+        method = fastopt.MetaBalance(model.parameters(), num_tasks=2) if balance else optimizer
+        return MultiTaskTrainer(model, method=method, optimizers=(optimizer, None), **common)
+
+    check_trainer(tmp_path, 2, build, plain_loop(kind, 2, 0.5, balance))
+
+
+def run_lightning(folder, module, resume=None, **options):
+    lightning = pytest.importorskip("lightning")
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
+    trainer = lightning.Trainer(
+        max_epochs=2, callbacks=[saver], logger=False, enable_progress_bar=False, enable_model_summary=False,
+        devices=1, reload_dataloaders_every_n_epochs=1, **options,
+    )  # fmt: skip
+    module.train_dataloader = lambda: torch.utils.data.DataLoader(ROWS.chunk(2)[module.current_epoch], 2)
+    trainer.fit(module, ckpt_path=resume)
+    return [param.cpu() for param in module.parameters()]
+
+
+def automatic(kind, **options):
+    class Module(pytest.importorskip("lightning").LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = Net()
+
+        def training_step(self, rows):
+            return self.net(rows)["loss"]
+
+        def configure_optimizers(self):
+            return make(kind, self.net, **options)
+
+    return Module()
+
+
+@each([*ALGORITHMS, fastopt.SecondOrderOptimizer])
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "scaled"])
+def test_lightning_clips_mixes_precision_and_resumes(cls, precision, tmp_path):
+    accumulate = 1 if cls is fastopt.SecondOrderOptimizer else 2
+
+    def fit(resume=None):
+        options = {"precision": precision}
+        if precision == "scaled":
+            scaler = torch.amp.GradScaler(DEVICE.type, init_scale=64.0)
+            plugins = pytest.importorskip("lightning.pytorch.plugins")
+            options = {"plugins": plugins.MixedPrecision("16-mixed", DEVICE.type, scaler)}
+        options |= {"gradient_clip_val": 0.5, "accumulate_grad_batches": accumulate}
+        return run_lightning(tmp_path, automatic(cls), resume, **options)
+
+    if cls is fastopt.SecondOrderOptimizer and precision == "scaled":
+        with pytest.raises(RuntimeError, match="Pass scaler="):
+            fit()
+        return
+    result = fit()
+    assert_close(result, plain_loop(cls, accumulate, 0.5), 1e-6 if precision == "32-true" else 2e-3)
+    assert_same(fit(tmp_path / "epoch=0.ckpt"), result)
+
+
+@pytest.mark.parametrize("balance", [False, True], ids=["GradVac", "MetaBalance"])
+def test_the_multi_task_recipe_for_lightning(balance, tmp_path):
+    pytest.importorskip("lightning")
+    from examples.multi_task_lightning import MultiTaskModule
+
+    kind = fastopt.Lamb if balance else fastopt.GradVac
+
+    def optimizers(model):
+        return [fastopt.MetaBalance(model.parameters())] * balance + [make(kind, model)]
+
+    modules = [MultiTaskModule(Net(), optimizers, max_norm=0.5) for _ in range(2)]
+    result = run_lightning(tmp_path, modules[0])
+    assert_close(result, plain_loop(kind, 1, 0.5, balance))
+    assert_same(run_lightning(tmp_path, modules[1], tmp_path / "epoch=0.ckpt"), result)
+    assert_same(*(statistics_of(module.trainer.optimizers[0]) for module in modules))
+
+
+@each(ALGORITHMS)
+def test_timms_factory_builds_each_optimizer(cls):
+    timm = pytest.importorskip("timm.optim")
+    fastopt.register_with_timm()
+    fastopt.register_with_timm()
+    ours, direct = (Net().to(DEVICE) for _ in range(2))
+    optimizer = timm.create_optimizer_v2(ours, f"fast{cls.__name__.lower()}", foreach=True, betas=(0.8, 0.9), **OPTIONS)
+    assert type(optimizer) is cls
+    expected = train(make(cls, direct, betas=(0.8, 0.9)), list(direct.parameters()), 2)
+    assert_same(train(optimizer, list(ours.parameters()), 2), expected)
