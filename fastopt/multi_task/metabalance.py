@@ -94,7 +94,9 @@ class MetaBalance(MultiTaskOptimizer):
         }
         saved = next((len(state["norms"]) for state in states.values() if "norms" in state), None)
         if groups[0].pop("num_tasks", None) and saved is None:
-            problem = "its norms are missing; torch.distributed.checkpoint loads them only if num_tasks is passed"
+            problem = (
+                "its norms are missing; torch.distributed.checkpoint loads them only if num_tasks is passed"
+            )
             raise checkpoint.refuse(self._name, problem)
         before = self._totals.tasks
         self._totals.tasks = before or saved

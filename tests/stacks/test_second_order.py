@@ -38,7 +38,8 @@ def check_equal(curv_type, shape, acc_steps, backend):
 
 
 @pytest.mark.parametrize(
-    ("size", "curv_type", "shape", "acc_steps"), [(2, "Cov", "Kron", 2), (3, "Fisher", "Diag", 1), (3, "Hessian", "", 1)]
+    ("size", "curv_type", "shape", "acc_steps"),
+    [(2, "Cov", "Kron", 2), (3, "Fisher", "Diag", 1), (3, "Hessian", "", 1)],
 )
 def test_ranks_equal_one_process_that_accumulates(size, curv_type, shape, acc_steps, backend, ranks):
     ranks(size, check_equal, curv_type, shape, acc_steps, backend)
@@ -92,7 +93,10 @@ def check_one_ranks_trouble():
 
     warnings.simplefilter("error")
     if dist.get_rank() == 1:
-        with mock.patch.object(factorise, "_invert_stack", failing), pytest.raises(UserWarning, match="layer '2'"):
+        with (
+            mock.patch.object(factorise, "_invert_stack", failing),
+            pytest.raises(UserWarning, match="layer '2'"),
+        ):
             run(optimizer, own_seeds(1))
     else:
         run(optimizer, own_seeds(1))

@@ -1,0 +1,107 @@
+"""Check the kernels against the reference, time every optimizer beside its peers, and save the results."""
+
+import argparse
+import importlib.metadata
+import importlib.util
+import json
+import math
+import os
+import platform
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import fastopt
+from bench import first_step, publish, report, standin, timing, workloads
+
+SUITES = ["step", "host", "size", "merge", "training"]
+GPU_SECONDS = 420  # after which no further contender is started
+PACKAGES = ("torch", "triton", "timm", "torchjd", "torch-optimi", "apex", "deepspeed")
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument(
+        "--only", nargs="+", choices=SUITES, help="run these suites, without the kernels' check"
+    )
+    parser.add_argument("--tune", action="store_true", help="sweep chunk size and warps, and print the best")
+    parser.add_argument(
+        "--quick", action="store_true", help="use tiny tensors, to exercise the benchmark itself"
+    )
+    parser.add_argument("--json", type=Path, help="where to save the results (default: results/DEVICE.json)")
+    parser.add_argument("--publish", type=Path, metavar="JSON", help="only write saved results into the docs")
+    return parser.parse_args()
+
+
+def _machine(device: torch.device, quick: bool) -> dict:
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
+    else:
+        info = Path("/proc/cpuinfo")
+        model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+        name = f"{model[1] if model else platform.processor()} CPU, {torch.get_num_threads()} threads"
+    installed = {
+        each.name.lower().replace("_", "-"): each.version for each in importlib.metadata.distributions()
+    }
+    versions = {"Python": platform.python_version(), "fastopt": fastopt.__version__}
+    versions |= {package: installed[package] for package in PACKAGES if package in installed}
+    bandwidth = timing.copy_bandwidth(device, 2**20 if quick else 2**30)
+    return {"device": device.type, "name": name, "versions": versions, "copy_bandwidth": round(bandwidth)}
+
+
+def _summary(results: report.Results, suites: list[str]) -> str:
+    sections = [report.first_steps(results)] if "first_step" in results else []
+    sections += [report.targets(results), report.machine(results)]
+    sections.append(report.costs(results, [suite for suite in suites if suite != "size" or len(suites) == 1]))
+    if suites == ["tune"]:
+        sections.append(f"{report.best_tunings(results)}\n\nThe constants are in kernels/tuning.py.")
+    if not report.on_gpu(results):
+        sections.append(
+            "There is no GPU here. Times are the CPU's, and launches are counts. Where kernels have a time, their\n"
+            "launches did nothing: it is the host's share, and says nothing of their speed or their tuning."
+        )
+    return "\n\n".join(filter(None, sections))
+
+
+def main() -> int:
+    arguments, start = _arguments(), time.monotonic()
+    if arguments.publish:
+        publish.publish(json.loads(arguments.publish.read_text()))
+        return 0
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    has_triton = importlib.util.find_spec("triton") is not None
+    suites = ["tune"] if arguments.tune else arguments.only or SUITES
+    whole = not (arguments.tune or arguments.only or arguments.quick)
+    if whole and subprocess.run([sys.executable, "-m", "fastopt"]).returncode:
+        print("The kernels' check failed, so nothing was timed.")
+        return 1
+    if device.type == "cpu" and has_triton:
+        standin.install()
+    results = {"machine": _machine(device, arguments.quick)}
+    if whole and has_triton:
+        print("\nTiming the first steps' compilation", flush=True)
+        results["first_step"] = first_step.measure()
+
+    deadline = start + GPU_SECONDS if device.type == "cuda" else math.inf
+    session = timing.Session(workloads.select(device, suites, arguments.quick), device, deadline)
+    options = "-qq -s --benchmark-quiet --disable-warnings -p no:cacheprovider -o addopts= -p pytest_benchmark.plugin"
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    code = pytest.main([str(Path(__file__).with_name("turns.py")), *options.split()], plugins=[session])
+    results["records"] = session.records
+    path = arguments.json or Path("results", f"{'tune' if arguments.tune else device.type}.json")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(results, indent=1) + "\n")
+    print(f"\nSaved {path} after {time.monotonic() - start:.0f} s.\n\n{_summary(results, suites)}")
+    ours = [
+        record for record in session.records if "fastopt" in record["name"] or record["algorithm"] == "K-FAC"
+    ]
+    return int(code or any(record.get("note", "").startswith("failed") for record in ours))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,58 @@
+"""The parameter shapes of ResNet-50 and GPT-2, and the CIFAR form of ResNet-18."""
+
+from torch import Tensor, nn
+
+Shapes = list[tuple[int, ...]]
+
+
+def resnet50() -> Shapes:
+    def convolution(inputs: int, outputs: int, size: int) -> Shapes:
+        return [(outputs, inputs, size, size), (outputs,), (outputs,)]
+
+    shapes, inputs = convolution(3, 64, 7), 64
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        for block in range(blocks):
+            shapes += (
+                convolution(inputs, width, 1)
+                + convolution(width, width, 3)
+                + convolution(width, 4 * width, 1)
+            )
+            if block == 0:
+                shapes += convolution(inputs, 4 * width, 1)
+            inputs = 4 * width
+    return [*shapes, (1000, 2048), (1000,)]
+
+
+def gpt2() -> Shapes:
+    norm = [(768,), (768,)]
+    attention = [(768, 2304), (2304,), (768, 768), (768,)]
+    feed_forward = [(768, 3072), (3072,), (3072, 768), (768,)]
+    return [(50257, 768), (1024, 768), *(norm + attention + norm + feed_forward) * 12, *norm]
+
+
+MODELS = {"ResNet-50": resnet50, "GPT-2": gpt2}
+
+
+def _normalised(inputs: int, outputs: int, size: int, stride: int) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs)
+    )
+
+
+class _Residual(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        stride = outputs // inputs
+        first, second = _normalised(inputs, outputs, 3, stride), _normalised(outputs, outputs, 3, 1)
+        self.branch = nn.Sequential(first, nn.ReLU(inplace=True), second)
+        self.shortcut = nn.Identity() if stride == 1 else _normalised(inputs, outputs, 1, stride)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.branch(x) + self.shortcut(x)).relu_()
+
+
+def resnet18(width: int = 64) -> nn.Module:
+    widths = [width * factor for factor in (1, 1, 1, 2, 2, 4, 4, 8, 8)]
+    blocks = map(_Residual, widths, widths[1:])
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], 10)]
+    return nn.Sequential(_normalised(3, width, 3, 1), nn.ReLU(inplace=True), *blocks, *head)

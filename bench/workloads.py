@@ -1,0 +1,318 @@
+"""What is timed: workloads, each a set of contenders that take turns on the same tensors."""
+
+import functools
+import importlib
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+import fastopt
+from bench import models
+
+KERNELS, REFERENCE, YARDSTICK = "fastopt kernels", "fastopt reference", "torch.optim.AdamW fused"
+BYTES_PER_ELEMENT = {  # at float32 and at bf16 with its remainder; RangerLars's is the mean of five steps
+    "LAMB": (44, 40),
+    "RAdam": (28, 26),
+    "RangerLars": (41.6, 39.6),
+}
+
+
+class Runner(NamedTuple):
+    run: Callable[[], object]
+    prepare: Callable[[], object] | None = None  # before each run, and not timed
+
+
+@dataclass
+class Contender:
+    algorithm: str
+    name: str
+    build: Callable[[Any], Runner]  # given the workload's tensors
+    timed: bool = True  # False where only its launches can be counted
+    bytes_moved: float | None = None
+
+
+@dataclass
+class Workload:
+    suite: str
+    name: str
+    tensors: Callable[[], Any]
+    contenders: list[Contender]
+    passes: int = 5  # each contender's turns
+    rounds: int = 1  # in a turn
+    burst: int = 1  # calls in a round
+    counted: bool = True
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+def _parameters(shapes: models.Shapes, device: torch.device, dtype=torch.float32) -> list[nn.Parameter]:
+    params = [nn.Parameter(0.1 * torch.randn(shape, device=device, dtype=dtype)) for shape in shapes]
+    for param in params:
+        param.grad = 0.01 * torch.randn_like(param)
+    return params
+
+
+def _load(path: str) -> Any:
+    module, _, name = path.rpartition(".")
+    return getattr(importlib.import_module(module), name)
+
+
+def stepping(
+    path: str, *, layerwise=False, fresh=False, compiled=False, **options
+) -> Callable[[Any], Runner]:
+    """An optimizer's step, with a new rate each time, and if `fresh`, new gradient tensors."""
+
+    def build(params: list[nn.Parameter]) -> Runner:
+        lr = torch.tensor(1e-3, device=params[0].device) if compiled else 1e-3
+        optimizer = _load(path)([{"params": [p]} for p in params] if layerwise else params, lr=lr, **options)
+        optimizer.step()
+        for holder in (*optimizer.state.values(), *optimizer.param_groups):
+            if "step" in holder:
+                holder["step"] += 99  # past RAdam's cheaper first steps
+        rates = itertools.cycle([1e-3, 0.9e-3, 0.8e-3])
+
+        def new_rate() -> None:
+            rate = next(rates)
+            for group in optimizer.param_groups:
+                group["lr"] = rate
+
+        def prepare() -> None:
+            new_rate()
+            for param in params:
+                param.grad = param.grad.clone()
+
+        if compiled:
+            return Runner(torch.compile(optimizer.step))
+        return Runner(optimizer.step, prepare) if fresh else Runner(lambda: (new_rate(), optimizer.step()))
+
+    return build
+
+
+def _ours(algorithm: str, name: str, **options) -> Callable[[Any], Runner]:
+    path = {"LAMB": "fastopt.Lamb", "RAdam": "fastopt.RAdam", "RangerLars": "fastopt.RangerLars"}[algorithm]
+    return stepping(path, backend="triton" if name == KERNELS else "reference", **options)
+
+
+def _peers(algorithm: str, on_gpu: bool, compiles: bool) -> Iterator[Contender]:
+    if algorithm == "LAMB":
+        yield Contender(algorithm, "timm foreach", stepping("timm.optim.Lamb", foreach=True))
+        yield Contender(algorithm, "timm loop", stepping("timm.optim.Lamb", foreach=False))
+        if on_gpu:
+            yield Contender(algorithm, "apex", stepping("apex.optimizers.FusedLAMB"))
+            yield Contender(
+                algorithm, "DeepSpeed", stepping("deepspeed.ops.lamb.FusedLamb", weight_decay=0.01)
+            )
+    elif algorithm == "RAdam":
+        yield Contender(algorithm, "torch.optim foreach", stepping("torch.optim.RAdam", foreach=True))
+        yield Contender(algorithm, "torch.optim loop", stepping("torch.optim.RAdam", foreach=False))
+        yield Contender(algorithm, "optimi", stepping("optimi.RAdam"))
+        if compiles:
+            yield Contender(
+                algorithm,
+                "torch.optim compiled",
+                stepping("torch.optim.RAdam", compiled=True, capturable=True),
+            )
+        yield Contender("AdamW", YARDSTICK, stepping("torch.optim.AdamW", fused=True))
+
+
+def _elements(shapes: models.Shapes) -> int:
+    return sum(map(math.prod, shapes))
+
+
+def steps(device: torch.device, sizes: dict[str, models.Shapes]) -> Iterator[Workload]:
+    on_gpu = device.type == "cuda"
+    dtypes = [torch.float32, torch.bfloat16][: 1 + on_gpu]
+    for (model, shapes), dtype in itertools.product(sizes.items(), dtypes):
+        # One family at a time, so that few optimizers' states are in memory together.
+        for family in (("LAMB", "RangerLars"), ("RAdam",)):
+            contenders = []
+            for algorithm in family:
+                moved = _elements(shapes) * BYTES_PER_ELEMENT[algorithm][dtype != torch.float32]
+                contenders.append(Contender(algorithm, KERNELS, _ours(algorithm, KERNELS), on_gpu, moved))
+                contenders.append(Contender(algorithm, REFERENCE, _ours(algorithm, REFERENCE)))
+                # Compiling takes a minute or more, so it is done once.
+                contenders += _peers(
+                    algorithm, on_gpu, on_gpu and model == "GPT-2" and dtype == torch.float32
+                )
+            name = f"{model}, {str(dtype).removeprefix('torch.')}"
+            burst = 10 if on_gpu else 1 if model == "GPT-2" else 5  # five steps hold one of Lookahead's
+            yield Workload(
+                "step", name, functools.partial(_parameters, shapes, device, dtype), contenders, burst=burst
+            )
+
+
+def model_sizes(device: torch.device, shapes: models.Shapes) -> Iterator[Workload]:
+    name = KERNELS if device.type == "cuda" else REFERENCE
+    for divisor in (100, 10, 1):
+        scaled = [(max(1, math.prod(shape) // divisor),) for shape in shapes]
+        contenders = [Contender(algorithm, name, _ours(algorithm, name)) for algorithm in BYTES_PER_ELEMENT]
+        contenders += [next(_peers(algorithm, False, False)) for algorithm in ("LAMB", "RAdam")]
+        tensors, facts = functools.partial(_parameters, scaled, device), {"elements": _elements(scaled)}
+        yield Workload("size", f"{facts['elements']:,} elements", tensors, contenders, facts=facts)
+
+
+def host_times(device: torch.device, counts: tuple[int, ...]) -> Iterator[Workload]:
+    """On one-element tensors, where nothing but the host's work is left."""
+    for count, layerwise in itertools.product(counts, (False, True)):
+        options = {"fresh": True, "layerwise": layerwise}
+        contenders = [Contender(name, KERNELS, _ours(name, KERNELS, **options)) for name in BYTES_PER_ELEMENT]
+        contenders.append(Contender("AdamW", YARDSTICK, stepping("torch.optim.AdamW", fused=True, **options)))
+        name = f"{count:,} tensors, {'a group each' if layerwise else 'one group'}"
+        tensors, facts = (
+            functools.partial(_parameters, [(1,)] * count, device),
+            {"tensors": count, "layerwise": layerwise},
+        )
+        yield Workload("host", name, tensors, contenders, rounds=max(3, 3000 // count), facts=facts)
+    contenders = [Contender(name, KERNELS, _merging(name, KERNELS)) for name in ("GradVac", "MetaBalance")]
+    contenders.append(Contender("GradVac", "TorchJD", _torchjd))
+    tensors = functools.partial(_task_gradients, [(1,)] * 161, 4, device)
+    yield Workload("host", "161 tensors, 4 tasks", tensors, contenders, rounds=20)
+
+
+def _task_gradients(
+    shapes: models.Shapes, tasks: int, device: torch.device
+) -> list[tuple[nn.Parameter, list]]:
+    return [(p, [torch.randn_like(p) for _ in range(tasks)]) for p in _parameters(shapes, device)]
+
+
+def _merging(algorithm: str, name: str) -> Callable[[Any], Runner]:
+    def build(pairs: list[tuple[nn.Parameter, list]]) -> Runner:
+        params, tasks = [param for param, _ in pairs], len(pairs[0][1])
+        backend = "triton" if name == KERNELS else "reference"
+        if algorithm == "MetaBalance":
+            method = fastopt.MetaBalance(params, backend=backend)
+        else:
+            method = getattr(fastopt, algorithm)(torch.optim.SGD(params), tasks, backend=backend)
+
+        def prepare() -> None:
+            method.zero_grad()
+            method.backward(
+                [_Given.apply([grads[task] for _, grads in pairs], *params) for task in range(tasks)]
+            )
+
+        return Runner(method.merge, prepare)
+
+    return build
+
+
+class _Given(torch.autograd.Function):
+    """A loss whose gradients are already at hand."""
+
+    @staticmethod
+    def forward(ctx, grads, *params):
+        ctx.grads = grads
+        return params[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx, _):
+        return None, *ctx.grads
+
+
+def _torchjd(pairs: list[tuple[nn.Parameter, list]]) -> Runner:
+    jac_to_grad, aggregator = _load("torchjd.autojac.jac_to_grad"), _load("torchjd.aggregation.GradVac")()
+    params, jacobians = [param for param, _ in pairs], [torch.stack(grads) for _, grads in pairs]
+
+    def prepare() -> None:
+        for param, jacobian in zip(params, jacobians):
+            param.grad, param.jac = None, jacobian
+
+    return Runner(lambda: jac_to_grad(params, aggregator), prepare)
+
+
+def merges(device: torch.device, shapes: models.Shapes) -> Iterator[Workload]:
+    for tasks in (2, 4, 8):
+        moved, contenders = (8 * tasks + 4) * _elements(shapes), []
+        for algorithm in ("MetaBalance", "PCGrad", "GradVac"):
+            contenders.append(
+                Contender(algorithm, KERNELS, _merging(algorithm, KERNELS), device.type == "cuda", moved)
+            )
+            contenders.append(Contender(algorithm, REFERENCE, _merging(algorithm, REFERENCE)))
+        contenders.append(Contender("GradVac", "TorchJD", _torchjd))
+        tensors = functools.partial(_task_gradients, shapes, tasks, device)
+        yield Workload("merge", f"ResNet-50, {tasks} tasks", tensors, contenders, passes=3)
+
+
+def training_steps(device: torch.device, width: int, batch: int) -> Iterator[Workload]:
+    """Whole steps, forward and backward included. One K-FAC optimizer is told which kind of step to take."""
+
+    def tensors() -> dict[str, Any]:
+        images, labels = (
+            torch.randn(batch, 3, 32, 32, device=device),
+            torch.randint(10, (batch,), device=device),
+        )
+        return {"images": images, "labels": labels}
+
+    def runner(optimizer, model, shared) -> Callable[[], object]:
+        def closure() -> None:
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(shared["images"]), shared["labels"]).backward()
+
+        return lambda: optimizer.step(closure)
+
+    def sgd(shared: dict[str, Any]) -> Runner:
+        model = models.resnet18(width).to(device)
+        return Runner(runner(torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9), model, shared))
+
+    def kfac(captures: bool, inverts: bool, shared: dict[str, Any]) -> Runner:
+        if "kfac" not in shared:
+            shapes = {"Conv2d": "Kron", "Linear": "Kron", "BatchNorm2d": "Diag"}
+            model, curvature = models.resnet18(width).to(device), {"damping": 0.03, "ema_decay": 0.1}
+            shared["kfac"] = fastopt.SecondOrderOptimizer(
+                model, "Cov", shapes, curvature, lr=1e-4, momentum=0.9
+            )
+        optimizer = shared["kfac"]
+
+        def prepare() -> None:
+            optimizer.curvature_interval = 1 if captures else 10**9
+            optimizer.inverse_interval = 1 if inverts else 10**9
+
+        return Runner(runner(optimizer, optimizer.model, shared), prepare)
+
+    kinds = {"inverting step": (True, True), "capturing step": (True, False), "plain step": (False, False)}
+    contenders = [Contender("K-FAC", name, functools.partial(kfac, *kind)) for name, kind in kinds.items()]
+    contenders.append(Contender("SGD", "torch.optim with momentum", sgd))
+    passes = 5 if device.type == "cuda" else 3
+    yield Workload("training", f"ResNet-18, batch {batch}", tensors, contenders, passes, counted=False)
+
+
+def tunings(device: torch.device, sizes: dict[str, models.Shapes]) -> Iterator[Workload]:
+    from fastopt.kernels.tuning import TUNING
+
+    def tuned(algorithm: str, warps: int, chunk: int, params: list[nn.Parameter]) -> Runner:
+        before = vars(TUNING).copy()
+        vars(TUNING).update(warps=warps, min_chunk=chunk, max_programs=2**30)
+        try:
+            return _ours(algorithm, KERNELS)(params)  # its tables keep the constants that they were made with
+        finally:
+            vars(TUNING).update(before)
+
+    for (model, shapes), algorithm in itertools.product(sizes.items(), ("LAMB", "RAdam")):
+        contenders = [
+            Contender(
+                algorithm, f"warps={warps}, chunk={chunk}", functools.partial(tuned, algorithm, warps, chunk)
+            )
+            for warps, chunk in itertools.product((2, 4, 8), (2048, 4096, 8192, 32768))
+        ]
+        tensors = functools.partial(_parameters, shapes, device)
+        yield Workload("tune", f"{model}, {algorithm}", tensors, contenders, burst=10, counted=False)
+
+
+def select(device: torch.device, suites: list[str], quick: bool) -> list[Workload]:
+    """With `quick`, everything is tiny: that exercises the code and measures nothing."""
+    sizes = {name: [(40, 30), (7,)] if quick else shapes() for name, shapes in models.MODELS.items()}
+    available = {
+        "step": steps(device, sizes),
+        "host": host_times(device, (161,) if quick else (16, 161, 1610)),
+        "size": model_sizes(device, sizes["ResNet-50"]),
+        "merge": merges(device, sizes["ResNet-50"]),
+        "training": training_steps(device, *((2, 4) if quick else (64, 128))),
+        "tune": tunings(device, sizes),
+    }
+    workloads = [workload for suite in suites for workload in available[suite]]
+    for workload in workloads if quick else ():
+        workload.passes = workload.rounds = 1
+    return workloads
