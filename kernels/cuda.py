@@ -7,6 +7,7 @@ from torch import Tensor
 
 OLDEST_CAPABILITY = (8, 0)  # the oldest that Triton supports
 _CAPTURES_PER_WARM_UP = 16
+_NOTHING = nullcontext()
 
 # A graph may be replayed at any later time, and nothing tells us when it is dropped.
 _owned_by_graphs: list[object] = []
@@ -22,7 +23,7 @@ def capability(device: torch.device) -> tuple[int, int]:
 
 def made_current(device: torch.device) -> AbstractContextManager:
     """Triton launches on the current device and its current stream, wherever the tensors are."""
-    return torch.cuda.device(device.index) if device.type == "cuda" else nullcontext()
+    return torch.cuda.device(device.index) if device.type == "cuda" else _NOTHING
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastopt.kernels import runtime
 from fastopt.kernels.merging import blank_weights
 from fastopt.kernels.runtime import inline
+from fastopt.reference.batch import Batch
 from fastopt.reference.gradvac import CANCELLED, MAX_TARGET, Vaccine
 from fastopt.reference.merging import Merge
 
@@ -93,11 +93,11 @@ def _gradvac_weights(
     tl.store(weights + vector * tasks + task, tl.where(finite, total, float("nan")), mask=task < tasks)
 
 
-def gradvac(merge: Merge, vaccine: Vaccine, totals: Tensor) -> Tensor:
+def gradvac(batch: Batch, merge: Merge, vaccine: Vaccine, totals: Tensor) -> Tensor:
     weights = blank_weights(merge, totals.device)
-    side = max(8, triton.next_power_of_2(merge.tasks))
-    runtime.launch(
-        _gradvac_weights, totals.device, (merge.vectors,), totals, vaccine.targets, vaccine.merges, weights,
+    side = max(8, 1 << (merge.tasks - 1).bit_length())
+    batch.cache.launch(
+        _gradvac_weights, (merge.vectors,), totals, vaccine.targets, vaccine.merges, weights,
         merge.tasks, vaccine.seed, vaccine.beta, int(vaccine.always),
         SIDE=side, MAX_TARGET=MAX_TARGET, CANCELLED=CANCELLED, num_warps=side // 8,
     )  # fmt: skip

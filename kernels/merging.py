@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastopt.kernels import access, precision, runtime, sums
+from fastopt.kernels import access, precision, sums
 from fastopt.kernels.runtime import DTYPES, inline
 from fastopt.kernels.table import Table
 from fastopt.reference.batch import Batch
@@ -188,27 +188,19 @@ def statistics(batch: Batch, merge: Merge) -> Tensor:
     partials = table.workspace("partials", entries * table.chunks)
     totals = table.workspace("totals", merge.vectors * entries + 1)
     table.sweep(
-        _statistics_sweep, partials, totals, len(totals) - 1, times=times,
+        _statistics_sweep, partials, totals, totals.numel() - 1, times=times,
         TASKS=tasks, SIDE=side, PART=part, PRODUCTS=products, GRAD=_grad_dtype(batch), enable_fp_fusion=True,
     )  # fmt: skip
     grid = (merge.vectors, -(-entries // 4))
-    runtime.launch(
-        _sum_statistics,
-        batch.device,
-        grid,
-        partials,
-        table.chunk_bounds,
-        totals,
-        table.chunks,
-        entries,
-        num_warps=8,
+    table.launch(
+        _sum_statistics, grid, partials, table.chunk_bounds, totals, table.chunks, entries, num_warps=8
     )
     return totals
 
 
 def combine(batch: Batch, merge: Merge, totals: Tensor, weights: Tensor) -> None:
     batch.cache.sweep(
-        _combine_sweep, weights, totals, len(totals) - 1, TASKS=merge.tasks, SIDE=min(merge.tasks, _ONE_SWEEP),
+        _combine_sweep, weights, totals, totals.numel() - 1, TASKS=merge.tasks, SIDE=min(merge.tasks, _ONE_SWEEP),
         GRAD=_grad_dtype(batch), OUTPUT=DTYPES[batch.given["output"][0].dtype], enable_fp_fusion=True,
     )  # fmt: skip
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastopt.kernels import access, runtime
+from fastopt.kernels import access
 from fastopt.kernels.merging import blank_weights
 from fastopt.reference.batch import Batch
 from fastopt.reference.merging import Merge
@@ -35,6 +35,6 @@ def _metabalance_weights(
 
 def metabalance(batch: Batch, merge: Merge, totals: Tensor) -> Tensor:
     table, weights = batch.cache, blank_weights(merge, batch.device)
-    arguments = (table.rows, table.fresh, totals, weights, len(totals) - 1, merge.tasks)
-    runtime.launch(_metabalance_weights, batch.device, (table.tensors,), *arguments, num_warps=1)
+    arguments = (table.rows, table.fresh, totals, weights, totals.numel() - 1, merge.tasks)
+    table.launch(_metabalance_weights, (table.tensors,), *arguments, num_warps=1)
     return weights

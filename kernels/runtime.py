@@ -19,18 +19,34 @@ def inline(function: Callable[..., Any]) -> Any:
 
 
 def launch(
-    kernel: Any, device: torch.device, grid: tuple[int, ...], *arguments: Any, **constants: Any
+    kernel: Any,
+    device: torch.device,
+    grid: tuple[int, ...],
+    *arguments: Any,
+    memo: Any = None,
+    **constants: Any,
 ) -> None:
+    """Launch on the device's current stream.
+
+    With a dict as `memo`, later launches skip Triton's search for the variant, which is most of their time.
+    The caller vouches that its tensors keep their dtypes and are 16-byte aligned.
+    """
     if INTERPRETED:
         import numpy
 
         with numpy.errstate(all="ignore"):  # a GPU does not warn of a NaN in a lane that is discarded
             kernel[grid](*arguments, **constants)
         return
+    key = (kernel.fn, *constants.values())
     with cuda.made_current(device):
+        if memo is not None and (known := memo.get(key)):
+            compiled, fixed = known
+            compiled[(*grid, 1, 1)[:3]](*arguments, *fixed)
+            return
         # Unfused, the wide and the narrow loop round alike, so results do not depend on addresses.
-        constants.setdefault("enable_fp_fusion", False)
-        kernel[grid](*arguments, **constants)
+        compiled = kernel[grid](*arguments, **{"enable_fp_fusion": False} | constants)
+    if memo is not None and compiled is not None:
+        memo[key] = compiled, [constants[name] for name in kernel.arg_names[len(arguments) :]]
 
 
 @triton.jit

@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastopt.kernels import runtime
 from fastopt.kernels.runtime import inline
 from fastopt.kernels.table import Table
 
@@ -67,5 +66,5 @@ def total(table: Table) -> Tensor:
 
 def _sum(table: Table, sums: Tensor, segments: int, stride: int, entries: int) -> Tensor:
     arguments = (partials_of(table), table.chunk_bounds, sums, table.chunks, stride, entries)
-    runtime.launch(_sum_partials, table.device, (segments,), *arguments, num_warps=8)
+    table.launch(_sum_partials, (segments,), *arguments, num_warps=8)
     return sums

@@ -48,6 +48,8 @@ class Table:
         self.record = struct.Struct(f"{GROUP_PREFIX_WORDS}q{settings}d")
         self.group_words = GROUP_PREFIX_WORDS + settings
         self.groups = groups
+        self._column = struct.Struct(f"{self.tensors}q")
+        self._present = [sum(tensor is not None for tensor in column) for column in batch.given.values()]
 
         # Kernels pair elements by address, so a tensor that lies otherwise goes through a copy.
         self.staged_weights = {
@@ -79,6 +81,7 @@ class Table:
         self._owned = [fixed, *self.staged_weights.values()]
         self._upload = cuda.Uploader(self.device, self._owned)
         self._workspaces: dict[str, Tensor] = {}
+        self._variants: dict[tuple, Any] = {}
 
     def _row(self, batch: Batch, columns: Sequence[str], index: int) -> list[int]:
         tensors = {name: column[index] for name, column in batch.held.items()}
@@ -124,21 +127,19 @@ class Table:
         if self.staged_given:
             given = batch.given = {name: list(column) for name, column in given.items()}  # keeps copies alive
             for name, index in self.staged_given:
-                source = given[name][index]
-                given[name][index] = torch.empty_like(batch.held["weight"][index], dtype=source.dtype).copy_(
-                    source
-                )
-        header = [0 if tensor is None else tensor.data_ptr() for tensor in pointers] + [0] * (
-            3 - len(pointers)
-        )
-        addresses = [
-            0 if tensor is None else tensor.data_ptr() for column in given.values() for tensor in column
-        ]
-        words = bytearray(
-            struct.pack("6q2d", self.tensors, self.groups, self.group_words, *header, *(*numbers, 0, 0)[:2])
-        )
+                source, weight = given[name][index], batch.held["weight"][index]
+                given[name][index] = torch.empty_like(weight, dtype=source.dtype).copy_(source)
+        header = [0 if tensor is None else tensor.data_ptr() for tensor in (*pointers, None, None, None)[:3]]
+        counts = (self.tensors, self.groups, self.group_words)
+        words = bytearray(struct.pack("6q2d", *counts, *header, *(*numbers, 0, 0)[:2]))
         words += b"".join(records)
-        words += array("q", addresses)
+        for column, present in zip(given.values(), self._present):
+            if present == self.tensors:
+                words += self._column.pack(*map(Tensor.data_ptr, column))
+            elif present:
+                words += self._column.pack(*[0 if tensor is None else tensor.data_ptr() for tensor in column])
+            else:
+                words += bytes(self._column.size)
         self.fresh = self._upload(torch.frombuffer(words, dtype=torch.int64))
 
     def records(
@@ -164,17 +165,21 @@ class Table:
         for index, staged in self.staged_weights.items():
             batch.held["weight"][index].copy_(staged)
 
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+        runtime.launch(kernel, self.device, grid, *arguments, memo=self._variants, **constants)
+
     def sweep(self, kernel: Any, *arguments: Any, times: tuple[int, ...] = (), **constants: Any) -> None:
         """Launch a program per chunk, or several `times` along further axes of the grid."""
         runtime.launch(
             kernel, self.device, (self.chunks, *times), self.rows, self.owners, self.fresh, *arguments,
-            TILE=self.tile, num_warps=self.warps, **constants,
+            memo=self._variants, TILE=self.tile, num_warps=self.warps, **constants,
         )  # fmt: skip
 
     def per_tensor(self, kernel: Any, *arguments: Any, **constants: Any) -> None:
         """Launch a thread per tensor."""
-        grid = (-(-self.tensors // 32),)
-        runtime.launch(kernel, self.device, grid, self.rows, self.fresh, *arguments, num_warps=1, **constants)
+        self.launch(
+            kernel, (-(-self.tensors // 32),), self.rows, self.fresh, *arguments, num_warps=1, **constants
+        )
 
 
 def table_of(batch: Batch, columns: Sequence[str], settings: Sequence[Any]) -> Table:

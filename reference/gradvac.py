@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastopt.reference.batch import Batch
 from fastopt.reference.merging import Merge
 
 MAX_TARGET = 0.99
@@ -35,8 +36,11 @@ def visiting_order(tasks: int, seed: int, merges: Tensor) -> Tensor:
     return (keys * 64 + task).argsort(dim=1)
 
 
-def gradvac(merge: Merge, vaccine: Vaccine, sums: Tensor) -> Tensor:
-    """Update the targets, and return each vector's weights: the column sums of C, where hᵢ = Σₖ Cᵢₖ gₖ."""
+def gradvac(batch: Batch, merge: Merge, vaccine: Vaccine, sums: Tensor) -> Tensor:
+    """Update the targets, and return each vector's weights: the column sums of C, where hᵢ = Σₖ Cᵢₖ gₖ.
+
+    It runs once a merge, for all batches, on the device of the one that it is given.
+    """
     finite, i = sums[-1] == 0, torch.arange(merge.tasks, device=sums.device)
     low, high = torch.minimum(i[:, None], i), torch.maximum(i[:, None], i)
     gram = sums[:-1].view(merge.vectors, -1)[:-1, high * (high + 1) // 2 + low]

@@ -86,8 +86,9 @@ class Optimizer(torch.optim.Optimizer):
         params: list[Tensor] = []
         groups: list[int] = []
         for index, group in enumerate(self.param_groups):
-            params += group["params"]
-            groups += [index] * len(group["params"])
+            own = group["params"]
+            params.extend(own)
+            groups += [index] * len(own)
         return params, groups
 
     def _follow_swapped_parameters(self) -> None:
@@ -156,13 +157,13 @@ class Optimizer(torch.optim.Optimizer):
             for column in roster.given.values():
                 if column[index] is not None:
                     checks.gradient(self._name, param, column[index], self._dtypes)
-        keys = {index: tuple(slot.key for slot in self._all_slots(param)) for index, param in params.items()}
-        plan = Plan(roster, keys, self.backend)
+        slots = {index: self._all_slots(param) for index, param in params.items()}
+        plan = Plan(roster, slots, self.backend)
 
         self._follow_swapped_parameters()
         taken = {sharding.local(param).data_ptr() for param in params.values()} - {0}
         fitted = {
-            p: self._fit(p, self.state.get(p) or {}, taken) for index, p in params.items() if keys[index]
+            p: self._fit(p, self.state.get(p) or {}, taken) for index, p in params.items() if slots[index]
         }
         counters = [self._fit_counter(group, taken) for group in self.param_groups if self._counter]
         self._guest_state = {p: fitted.pop(p) for p in roster.params[::-1][: roster.guests] if p in fitted}

@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, repeat
-from operator import is_, itemgetter
+from itertools import chain, compress, repeat
+from operator import is_, is_not, itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastopt.core import backends, sharding
+from fastopt.core.state import Slot
 from fastopt.core.watch import Watch
 from fastopt.reference.batch import Batch
 
@@ -44,85 +45,53 @@ class Part:
     package: str
     indices: list[int]
     params: list[Tensor]
-    keys: tuple[str, ...] = ()
+    slots: Sequence[Slot] = ()
     mesh_sum: sharding.MeshSum | None = None
     wrapped: bool = False  # DTensor or complex, which backends see as plain real tensors
 
     def function(self, algorithm: str, name: str | None = None) -> Any:
         return getattr(backends.module(self.package, algorithm), name or algorithm)
 
-    def bind(self, roster: Roster, states: States) -> None:
-        own = list(map(states.__getitem__, self.params)) if self.keys else []
-        held = {"weight": self.params} | {key: list(map(itemgetter(key), own)) for key in self.keys}
+    def bind(self, roster: Roster, states: list[dict[str, Any]]) -> None:
+        held = {"weight": self.params} | {s.key: list(map(itemgetter(s.key), states)) for s in self.slots}
         given = roster.given
+        if self.wrapped:
+            for column in given.values():
+                for index, param in zip(self.indices, self.params):
+                    if (
+                        column[index] is not None
+                    ):  # kept, as it may take a collective that must not be repeated
+                        column[index] = sharding.placed_like(column[index], param)
         if len(self.indices) != len(roster.params):
             given = {name: [column[index] for index in self.indices] for name, column in given.items()}
         if self.wrapped:
             held = {name: list(map(_plain, column)) for name, column in held.items()}
-            given = {name: list(map(_plain_given, column, self.params)) for name, column in given.items()}
+            given = {name: list(map(_plain, column)) for name, column in given.items()}
         self.batch.held, self.batch.given = held, given
 
 
-def _plain(tensor: Tensor) -> Tensor:
+def _plain(tensor: Any) -> Any:
     shard = sharding.local(tensor)
-    return torch.view_as_real(shard) if shard.is_complex() else shard
-
-
-def _plain_given(tensor: Tensor | None, param: Tensor) -> Tensor | None:
-    return None if tensor is None else _plain(sharding.placed_like(tensor, param).resolve_conj())
+    return torch.view_as_real(shard.resolve_conj()) if shard is not None and shard.is_complex() else shard
 
 
 class Plan:
     """The parts of a step. `bind` tells whether they still describe a later step's tensors."""
 
-    def __init__(self, roster: Roster, keys: Mapping[int, tuple[str, ...]], backend: str) -> None:
-        """`keys` names the state of each active parameter, by its place in the roster."""
+    def __init__(self, roster: Roster, slots: Mapping[int, Sequence[Slot]], backend: str) -> None:
+        """`slots` has the state of each active parameter, by its place in the roster."""
+        self.parts = _parts(roster, slots, backend)
         self._params, self._groups, self._gaps = roster.params, roster.groups, roster.gaps()
         self._has_gaps = any(map(any, self._gaps))
+        self._state_keys: list[Any] = []
+        self._state_places: list[list[int]] = []
         self._watch: Watch | None = None
         self._addresses: list[int] = []
+        self._scalars: list[Tensor] = []
+        self._diagnostics: list[Tensor] = []
 
-        meshes: dict[Any, list[Tensor]] = {}
-        members: dict[tuple, list[int]] = {}
-        for index, turn in zip(keys, _turns([sharding.local(roster.params[index]) for index in keys])):
-            param = roster.params[index]
-            tensors = [t for column in roster.given.values() if (t := column[index]) is not None]
-            mesh = sharding.mesh_of(param)
-            meshes.setdefault(mesh, []).append(param)
-            shards = map(sharding.local, (param, *tensors))
-            plain = all(type(shard).__torch_dispatch__ is Tensor.__torch_dispatch__ for shard in shards)
-            output = roster.given["output"][index] if "output" in roster.given else param
-            key = (
-                turn,
-                param.device,
-                (param.dtype, tensors[0].dtype, output.dtype),
-                plain,
-                keys[index],
-                mesh,
-            )
-            members.setdefault(key, []).append(index)
-        mesh_sums = {mesh: sharding.MeshSum(params) for mesh, params in meshes.items() if mesh is not None}
-
-        self.parts: list[Part] = []
-        for (_, device, dtypes, plain, state_keys, mesh), indices in sorted(
-            members.items(), key=lambda m: m[0][0]
-        ):
-            params, mesh_sum = [roster.params[index] for index in indices], mesh_sums.get(mesh)
-            if mesh_sum is not None and not mesh_sum.groups:
-                mesh_sum = None
-            batch = Batch(
-                device,
-                groups=[roster.groups[index] for index in indices],
-                sizes=[param.numel() for param in params],
-                counted=[mesh_sum is None or mesh_sum.counts(param) for param in params],
-                sharded=mesh_sum is not None,
-            )
-            package = backends.choose(backend, device, dtypes, plain).package
-            wrapped = mesh is not None or dtypes[0].is_complex
-            self.parts.append(Part(batch, package, indices, params, state_keys, mesh_sum, wrapped))
-
-    def bind(self, roster: Roster, states: States, others: Sequence[Any] = ()) -> bool:
-        """Give each batch its tensors. `others` are further tensors whose addresses kernels rely on."""
+    def bind(self, roster: Roster, states: States, counters: Sequence[Any] = ()) -> bool:
+        """Give each batch its tensors. This runs at every step, so its loops are all inside C."""
         if not (
             roster.groups == self._groups
             and all(map(is_, roster.params, self._params))
@@ -130,23 +99,50 @@ class Plan:
         ):
             return False
         try:
-            held, given = list(others), []
-            for part in self.parts:
-                part.bind(roster, states)
-                held += chain.from_iterable(part.batch.held.values())
+            scalars = list(counters)
+            arrays: list[Tensor] = []
+            given: list[Tensor] = []
+            diagnostics: list[Tensor] = []
+            for part, own in zip(self.parts, self._states_of_parts(states)):
+                part.bind(roster, own)
+                arrays += part.batch.held["weight"]
+                for slot in part.slots:
+                    column = part.batch.held[slot.key]
+                    if slot.diagnostic:  # known by identity; one address shows if all were moved in place
+                        diagnostics += column
+                        scalars.append(column[0])
+                    else:
+                        (scalars if slot.shape == () else arrays).extend(column)
                 given += chain.from_iterable(part.batch.given.values())
             if self._has_gaps:
-                given = [tensor for tensor in given if tensor is not None]
-            addresses = list(map(Tensor.data_ptr, held))
+                given = list(compress(given, map(is_not, given, repeat(None))))
+            addresses = list(map(Tensor.data_ptr, chain(scalars, arrays)))
             if self._watch is None:
-                self._watch, self._addresses = Watch(held + given), addresses
+                self._watch, self._addresses = Watch(arrays + given), addresses
+                # While these are kept, their addresses cannot be reused, and so are all there is to check.
+                self._scalars, self._diagnostics = (
+                    list(map(Tensor.detach, scalars + diagnostics)),
+                    diagnostics,
+                )
                 return True
-            return addresses == self._addresses and self._watch.matches(held + given)
+            same = addresses == self._addresses and all(map(is_, diagnostics, self._diagnostics))
+            return same and self._watch.matches(arrays + given)
         except (KeyError, TypeError, AttributeError, RuntimeError):
             # State is missing or a tensor is of a new kind. Planning again mends that, or names the fault.
             if self._watch is None:
                 raise
             return False
+
+    def _states_of_parts(self, states: States) -> list[list[dict[str, Any]]]:
+        """Found by place, since hashing a tensor is a call into Python."""
+        if not any(part.slots for part in self.parts):
+            return [[] for _ in self.parts]
+        if len(states) != len(self._state_keys) or not all(map(is_, states, self._state_keys)):
+            places = {id(key): place for place, key in enumerate(states)}
+            self._state_places = [[places[id(param)] for param in part.params] for part in self.parts]
+            self._state_keys = list(states)
+        values = list(states.values())
+        return [list(map(values.__getitem__, places)) for places in self._state_places]
 
     def release(self) -> None:
         """Let go of the step's tensors, so that `zero_grad` frees the gradients."""
@@ -177,6 +173,38 @@ class Plan:
         return _add(
             [_add(own) if mesh_sum is None else mesh_sum(_add(own)) for mesh_sum, own in by_mesh.items()]
         )
+
+
+def _parts(roster: Roster, slots: Mapping[int, Sequence[Slot]], backend: str) -> list[Part]:
+    meshes: dict[Any, list[Tensor]] = {}
+    members: dict[tuple, list[int]] = {}
+    for index, turn in zip(slots, _turns([sharding.local(roster.params[index]) for index in slots])):
+        param = roster.params[index]
+        given = [tensor for column in roster.given.values() if (tensor := column[index]) is not None]
+        output = roster.given["output"][index] if "output" in roster.given else param
+        dtypes, mesh = (param.dtype, given[0].dtype, output.dtype), sharding.mesh_of(param)
+        shards = map(sharding.local, (param, *given))
+        plain = all(type(shard).__torch_dispatch__ is Tensor.__torch_dispatch__ for shard in shards)
+        meshes.setdefault(mesh, []).append(param)
+        members.setdefault((turn, param.device, dtypes, plain, mesh), []).append(index)
+    mesh_sums = {mesh: sharding.MeshSum(params) for mesh, params in meshes.items() if mesh is not None}
+
+    parts = []
+    for key in sorted(members, key=itemgetter(0)):
+        (_, device, dtypes, plain, mesh), indices = key, members[key]
+        params = [roster.params[index] for index in indices]
+        mesh_sum = mesh_sums[mesh] if mesh is not None and mesh_sums[mesh].groups else None
+        batch = Batch(
+            device,
+            groups=[roster.groups[index] for index in indices],
+            sizes=[param.numel() for param in params],
+            counted=[mesh_sum is None or mesh_sum.counts(param) for param in params],
+            sharded=mesh_sum is not None,
+        )
+        package = backends.choose(backend, device, dtypes, plain).package
+        wrapped = mesh is not None or dtypes[0].is_complex
+        parts.append(Part(batch, package, indices, params, slots[indices[0]], mesh_sum, wrapped))
+    return parts
 
 
 def _add(values: list[Tensor]) -> Tensor:

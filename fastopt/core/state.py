@@ -19,6 +19,7 @@ class Slot(NamedTuple):
     shape: tuple[int, ...] | None = None  # None: the parameter's shape, layout and sharding
     dtype: torch.dtype | None = None  # None: the parameter's, but float32 at least
     initial: float = 0.0
+    diagnostic: bool = False  # written for the user, and never read by a step
 
 
 REMAINDER = Slot("remainder", dtype=torch.int16)

@@ -1,6 +1,7 @@
 """The step that LAMB, RAdam and RangerLars share: closures, loss scaling, counters and the exchanges."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import torch
@@ -13,9 +14,14 @@ from fastopt.core.state import Slot
 from fastopt.core.rates import rates_on
 from fastopt.reference.batch import Batch, Stages, Step, Total
 
+_GRAD = attrgetter("grad")
 MOMENTS = (Slot("exp_avg"), Slot("exp_avg_sq"))
 STEP = Slot("step", (), torch.float32)
-DIAGNOSTICS = (Slot("weight_norm", ()), Slot("adam_norm", ()), Slot("trust_ratio", (), initial=1.0))
+DIAGNOSTICS = (
+    Slot("weight_norm", (), diagnostic=True),
+    Slot("adam_norm", (), diagnostic=True),
+    Slot("trust_ratio", (), initial=1.0, diagnostic=True),
+)
 
 
 def adam_settings(group: dict[str, Any]) -> tuple[Tensor | float, float, float, float, float]:
@@ -48,7 +54,7 @@ class FirstOrderOptimizer(Optimizer):
     def _step(self) -> None:
         settings = list(map(self._settings, self.param_groups))
         params, groups = self._listing()
-        roster = Roster(params, groups, {"grad": [param.grad for param in params]})
+        roster = Roster(params, groups, {"grad": list(map(_GRAD, params))})
         with torch.no_grad(), self._planned(roster) as plan:
             arguments = self._arguments(plan, settings)
             stages = [

@@ -1,6 +1,7 @@
 """`backward` and `merge`, which every multi-task method shares. A method adds only its weights."""
 
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any, ClassVar
 
 import torch
@@ -148,18 +149,19 @@ class MultiTaskOptimizer(Optimizer):
             with self._planned(roster, merge[:3], self._roster_vectors) as plan:
                 if plan.parts:
                     self._merge(plan, merge)
-            gradients.deliver(roster.params, roster.given["output"])
+            gradients.deliver(roster.params, roster.given["earlier"], roster.given["output"])
         totals.clear()
 
     def _roster(self, managed: list[Tensor], groups: list[int]) -> Roster:
         remaining = dict(self._totals.entries)
-        entries = [remaining.pop(id(param), None) for param in managed] + list(remaining.values())
+        entries = [*map(remaining.pop, map(id, managed), repeat(None)), *remaining.values()]
         params = managed + [entry.param for entry in remaining.values()]
         unreached = [None] * (self._totals.tasks or 0)
         columns = zip(*[unreached if entry is None else entry.grads for entry in entries])
         given = {str(task): list(column) for task, column in enumerate(columns)}
-        given["earlier"] = [entry and entry.param.grad for entry in entries]
-        given["output"] = gradients.outputs([entry and entry.param for entry in entries], given["earlier"])
+        reached = [None if entry is None else entry.param for entry in entries]
+        given["earlier"] = [None if param is None else param.grad for param in reached]
+        given["output"] = gradients.outputs(reached, given["earlier"])
         return Roster(params, groups + [0] * len(remaining), given, len(remaining))
 
     def _complete_plan(self, plan: Plan, roster: Roster) -> None:

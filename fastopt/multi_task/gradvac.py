@@ -162,7 +162,7 @@ class GradVac(MultiTaskOptimizer):
         vaccine = Vaccine(
             running.targets, running.merges, running.seed % (2**32 - 5), float(self.beta), always
         )
-        weights = plan.parts[0].function("gradvac")(merges[0], vaccine, sums[0])
+        weights = plan.parts[0].function("gradvac")(plan.parts[0].batch, merges[0], vaccine, sums[0])
         return [weights.to(each) for each in sums]
 
     # Checkpoints

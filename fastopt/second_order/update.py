@@ -75,7 +75,7 @@ class Update:
                 part.batch, own, None if kl_sum is None else kl_sum.to(term)
             )
         torch.autograd.graph.increment_version(self.roster.params)
-        gradients.deliver(self.roster.params, self.roster.given["output"])
+        gradients.deliver(self.roster.params, self.roster.given["grad"], self.roster.given["output"])
 
     def _kl_sum(self, terms: list[Tensor], products: Mapping[Block, Tensor]) -> Tensor | None:
         """Σ η²⟨P(d), d⟩, from the chain's terms and the matrix preconditioners' products."""
