@@ -26,13 +26,9 @@ PACKAGES = ("torch", "triton", "timm", "torchjd", "torch-optimi", "apex", "deeps
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument(
-        "--only", nargs="+", choices=SUITES, help="run these suites, without the kernels' check"
-    )
+    parser.add_argument("--only", nargs="+", choices=SUITES, help="run these suites, without the kernels' check")
     parser.add_argument("--tune", action="store_true", help="sweep chunk size and warps, and print the best")
-    parser.add_argument(
-        "--quick", action="store_true", help="use tiny tensors, to exercise the benchmark itself"
-    )
+    parser.add_argument("--quick", action="store_true", help="use tiny tensors, to exercise the benchmark itself")
     parser.add_argument("--json", type=Path, help="where to save the results (default: results/DEVICE.json)")
     parser.add_argument("--publish", type=Path, metavar="JSON", help="only write saved results into the docs")
     return parser.parse_args()
@@ -45,9 +41,7 @@ def _machine(device: torch.device, quick: bool) -> dict:
         info = Path("/proc/cpuinfo")
         model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
         name = f"{model[1] if model else platform.processor()} CPU, {torch.get_num_threads()} threads"
-    installed = {
-        each.name.lower().replace("_", "-"): each.version for each in importlib.metadata.distributions()
-    }
+    installed = {each.name.lower().replace("_", "-"): each.version for each in importlib.metadata.distributions()}
     versions = {"Python": platform.python_version(), "fastopt": fastopt.__version__}
     versions |= {package: installed[package] for package in PACKAGES if package in installed}
     bandwidth = timing.copy_bandwidth(device, 2**20 if quick else 2**30)
@@ -97,9 +91,7 @@ def main() -> int:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(results, indent=1) + "\n")
     print(f"\nSaved {path} after {time.monotonic() - start:.0f} s.\n\n{_summary(results, suites)}")
-    ours = [
-        record for record in session.records if "fastopt" in record["name"] or record["algorithm"] == "K-FAC"
-    ]
+    ours = [record for record in session.records if "fastopt" in record["name"] or record["algorithm"] == "K-FAC"]
     return int(code or any(record.get("note", "").startswith("failed") for record in ours))
 
 

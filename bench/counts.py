@@ -19,6 +19,8 @@ _NO_LAUNCH = (
     "set_",
     "is_",
     "sym_",
+    "_pin_memory",
+    "record_stream",
 )
 
 

@@ -12,10 +12,7 @@ def measure() -> dict[str, dict[str, float]]:
     """Seconds with an empty Triton cache, and then with the cache that this has filled."""
     with tempfile.TemporaryDirectory() as cache:
         command, environment = [sys.executable, "-m", __name__], os.environ | {"TRITON_CACHE_DIR": cache}
-        return {
-            state: json.loads(subprocess.check_output(command, env=environment))
-            for state in ("cold", "cached")
-        }
+        return {state: json.loads(subprocess.check_output(command, env=environment)) for state in ("cold", "cached")}
 
 
 def _main() -> None:

@@ -12,11 +12,7 @@ def resnet50() -> Shapes:
     shapes, inputs = convolution(3, 64, 7), 64
     for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
         for block in range(blocks):
-            shapes += (
-                convolution(inputs, width, 1)
-                + convolution(width, width, 3)
-                + convolution(width, 4 * width, 1)
-            )
+            shapes += convolution(inputs, width, 1) + convolution(width, width, 3) + convolution(width, 4 * width, 1)
             if block == 0:
                 shapes += convolution(inputs, 4 * width, 1)
             inputs = 4 * width
@@ -34,9 +30,7 @@ MODELS = {"ResNet-50": resnet50, "GPT-2": gpt2}
 
 
 def _normalised(inputs: int, outputs: int, size: int, stride: int) -> nn.Sequential:
-    return nn.Sequential(
-        nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs)
-    )
+    return nn.Sequential(nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs))
 
 
 class _Residual(nn.Module):

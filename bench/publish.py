@@ -46,9 +46,7 @@ def publish(results: report.Results) -> None:
         page.write_text(filled(page.read_text(), results))
     images, name = ROOT / "docs" / "images", results["machine"]["name"]
     images.mkdir(exist_ok=True)
-    host = (
-        "Step on one-element tensors" if report.on_gpu(results) else "Host time, with launches doing nothing"
-    )
+    host = "Step on one-element tensors" if report.on_gpu(results) else "Host time, with launches doing nothing"
     labels = (f"{host}\n{name}", "tensors", "ms per step (measured)")
     _plot(report.find(results, "host", layerwise=False), "tensors", labels, images / "tensors.png")
     labels = (f"Step time on 161 tensors\n{name}", "elements", "ms per step (measured)")

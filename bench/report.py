@@ -1,6 +1,7 @@
 """Tables made from a run's results. They are Markdown, so that the terminal and the docs show the same."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 from bench.workloads import KERNELS, REFERENCE, YARDSTICK
@@ -57,15 +58,7 @@ def costs(results: Results, suites: list[str]) -> str:
         )
         previous = record["workload"]
     time = "ms (CUDA events)" if on_gpu(results) else "ms (CPU)"
-    header = [
-        "workload",
-        "algorithm",
-        "implementation",
-        time,
-        "ms (wall)",
-        "over fastopt",
-        "of copy bandwidth",
-    ]
+    header = ["workload", "algorithm", "implementation", time, "ms (wall)", "over fastopt", "of copy bandwidth"]
     return table([*header, "launches (count)", "peak extra MB"], rows)
 
 
@@ -85,45 +78,29 @@ def _ratios(results: Results) -> Iterator[tuple[str, float | None, float, bool]]
         for workload in (f"161 tensors, {groups}", f"1,610 tensors, {groups}"):
             slowest = max(_best(results, "host", workload, name, KERNELS) or 0 for name in algorithms)
             ratio = _ratio(slowest, _best(results, "host", workload, "AdamW", YARDSTICK))
-            yield (
-                f"Host time of the slowest first-order step over fused AdamW's; {workload}",
-                ratio,
-                bound,
-                True,
-            )
-    merging = (
-        _best(results, "host", "161 tensors, 4 tasks", "GradVac", name) for name in (KERNELS, "TorchJD")
-    )
+            yield (f"Host time of the slowest first-order step over fused AdamW's; {workload}", ratio, bound, True)
+    merging = (_best(results, "host", "161 tensors, 4 tasks", "GradVac", name) for name in (KERNELS, "TorchJD"))
     yield "Host time of `merge()` over TorchJD's; 161 tensors, 4 tasks", _ratio(*merging), 0.5, True
 
     if not on_gpu(results):
         lamb, radam, ranger = (_best(results, "step", resnet, name, REFERENCE) for name in algorithms)
-        timm, torch = (
-            _best(results, "step", resnet, "LAMB", "timm"),
-            _best(results, "step", resnet, "RAdam", "torch"),
-        )
+        timm, torch = (_best(results, "step", resnet, "LAMB", "timm"), _best(results, "step", resnet, "RAdam", "torch"))
         yield "CPU step of LAMB over timm's faster path; ResNet-50", _ratio(lamb, timm), 0.85, True
         yield "CPU step of RAdam over `torch.optim`'s faster path; ResNet-50", _ratio(radam, torch), 0.7, True
         yield "CPU step of RangerLars over LAMB's; ResNet-50", _ratio(ranger, lamb), 1.15, True
 
     for suite, what, filters in (("host", "tensors", {"layerwise": False}), ("size", "elements", {})):
         series = [
-            [r for r in find(results, suite, algorithm=a, **filters) if "fastopt" in r["name"]]
-            for a in algorithms
+            [r for r in find(results, suite, algorithm=a, **filters) if "fastopt" in r["name"]] for a in algorithms
         ]
         for key, cost in (("ms", "Time"), ("peak_bytes", "Extra memory")):
-            growth = [_ratio(b.get(key), a.get(key)) or 0 for each in series for a, b in zip(each, each[1:])]
+            growth = [_ratio(b.get(key), a.get(key)) or 0 for each in series for a, b in pairwise(each)]
             yield f"{cost} at ten times the {what}, at worst", max(growth, default=0) or None, 12, True
 
     times = {record["name"].split()[0]: record.get("ms") for record in find(results, "training")}
     if times and all(times.values()):
         mean = 0.9 * times["plain"] + 0.09 * times["capturing"] + 0.01 * times["inverting"]
-        yield (
-            "K-FAC's mean training step over SGD's; intervals 10 and 100",
-            mean / times["torch.optim"],
-            1.6,
-            True,
-        )
+        yield ("K-FAC's mean training step over SGD's; intervals 10 and 100", mean / times["torch.optim"], 1.6, True)
 
     if on_gpu(results):
         for record in find(results, "step", workload=gpt2, name=KERNELS):
@@ -138,12 +115,7 @@ def _ratios(results: Results) -> Iterator[tuple[str, float | None, float, bool]]
 
 def targets(results: Results) -> str:
     rows = [
-        [
-            name,
-            f"{ratio:.2f}",
-            f"{'≤' if upper else '≥'} {bound}",
-            "met" if (ratio <= bound) == upper else "missed",
-        ]
+        [name, f"{ratio:.2f}", f"{'≤' if upper else '≥'} {bound}", "met" if (ratio <= bound) == upper else "missed"]
         for name, ratio, bound, upper in _ratios(results)
         if ratio is not None
     ]
@@ -175,6 +147,4 @@ def headline(results: Results) -> str:
         own = [str(records[KERNELS]["launches"]), _figure(records[ours]["ms"])]
         rows.append([label, *own, peer.get("name", "none"), _figure(peer.get("ms"))])
     unit = "ms" if on_gpu(results) else "CPU ms"
-    return table(
-        ["on ResNet-50", "kernel launches (count)", f"fastopt, {unit}", "fastest peer", f"peer, {unit}"], rows
-    )
+    return table(["on ResNet-50", "kernel launches (count)", f"fastopt, {unit}", "fastest peer", f"peer, {unit}"], rows)

@@ -22,9 +22,7 @@ class Binary:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(self.cubin)
             file.flush()
-            usage = subprocess.check_output(
-                [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
-            )
+            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
         registers, spilled = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
         return int(registers), int(spilled)
 

@@ -77,7 +77,13 @@ class Session:
         self._tensors = None
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
-        turns = [(self, w, c) for w in self.workloads for _ in range(w.passes) for c in w.contenders]
+        turns = [
+            (self, w, c)
+            for w in self.workloads
+            for n in range(w.passes)
+            for c in w.contenders
+            if n < (c.turns or w.passes)
+        ]
         names = [f"{workload.name}-{each.algorithm}-{each.name}" for _, workload, each in turns]
         metafunc.parametrize(("session", "workload", "contender"), turns, ids=names)
 
@@ -94,24 +100,18 @@ class Session:
             self._current, self._tensors = workload, workload.tensors()
         first = id(contender) not in self._entries
         names = {"suite": workload.suite, "workload": workload.name, "algorithm": contender.algorithm}
-        entry = self._entries.setdefault(
-            id(contender), _Entry(names | {"name": contender.name} | workload.facts)
-        )
+        entry = self._entries.setdefault(id(contender), _Entry(names | {"name": contender.name} | workload.facts))
         try:
             if first:
                 self._warm_up(entry, workload, contender)
             if entry.runner is not None:
                 self._time(benchmark, entry, workload)
         except Exception as error:  # a peer may fail in any way, which must not end the run
-            missing = isinstance(error, ImportError | TimeoutError) or "Triton cannot be imported" in str(
-                error
-            )
-            problem = (
-                f"{error.name} is not installed" if isinstance(error, ModuleNotFoundError) else str(error)
-            )
-            entry.record["note"] = ("" if missing else f"failed: {type(error).__name__}: ") + problem.split(
-                "\n"
-            )[0][:90]
+            missing = isinstance(error, ImportError | TimeoutError) or "Triton cannot be imported" in str(error)
+            problem = f"{error.name} is not installed" if isinstance(error, ModuleNotFoundError) else str(error)
+            entry.record["note"] = ("" if missing else f"failed: {type(error).__name__}: ") + problem.split("\n")[0][
+                :90
+            ]
             entry.runner = None
 
     def _warm_up(self, entry: _Entry, workload: Workload, contender: Contender) -> None:
@@ -119,8 +119,9 @@ class Session:
             raise TimeoutError("left out, as the run's time was up")
         runner = contender.build(self._tensors)
         prepare = runner.prepare or (lambda: None)
-        prepare()
-        runner.run()
+        if not runner.warm:
+            prepare()
+            runner.run()
         if workload.counted and "compiled" not in contender.name:  # counting would make it compile again
             prepare()
             entry.record["peak_bytes"] = self.clock.peak_bytes(runner.run)
@@ -130,7 +131,7 @@ class Session:
             entry.runner, entry.record["bytes_moved"] = runner, contender.bytes_moved
 
     def _time(self, benchmark: Any, entry: _Entry, workload: Workload) -> None:
-        run, prepare = entry.runner
+        run, prepare, _ = entry.runner
         calls = 1 if prepare else workload.burst
 
         def setup() -> None:

@@ -25,6 +25,7 @@ BYTES_PER_ELEMENT = {  # at float32 and at bf16 with its remainder; RangerLars's
 class Runner(NamedTuple):
     run: Callable[[], object]
     prepare: Callable[[], object] | None = None  # before each run, and not timed
+    warm: bool = False  # whether another contender's warm-up has served it too
 
 
 @dataclass
@@ -34,6 +35,7 @@ class Contender:
     build: Callable[[Any], Runner]  # given the workload's tensors
     timed: bool = True  # False where only its launches can be counted
     bytes_moved: float | None = None
+    turns: int | None = None  # fewer than its workload's, where one takes long
 
 
 @dataclass
@@ -61,9 +63,7 @@ def _load(path: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
-def stepping(
-    path: str, *, layerwise=False, fresh=False, compiled=False, **options
-) -> Callable[[Any], Runner]:
+def stepping(path: str, *, layerwise=False, fresh=False, compiled=False, **options) -> Callable[[Any], Runner]:
     """An optimizer's step, with a new rate each time, and if `fresh`, new gradient tensors."""
 
     def build(params: list[nn.Parameter]) -> Runner:
@@ -103,18 +103,14 @@ def _peers(algorithm: str, on_gpu: bool, compiles: bool) -> Iterator[Contender]:
         yield Contender(algorithm, "timm loop", stepping("timm.optim.Lamb", foreach=False))
         if on_gpu:
             yield Contender(algorithm, "apex", stepping("apex.optimizers.FusedLAMB"))
-            yield Contender(
-                algorithm, "DeepSpeed", stepping("deepspeed.ops.lamb.FusedLamb", weight_decay=0.01)
-            )
+            yield Contender(algorithm, "DeepSpeed", stepping("deepspeed.ops.lamb.FusedLamb", weight_decay=0.01))
     elif algorithm == "RAdam":
         yield Contender(algorithm, "torch.optim foreach", stepping("torch.optim.RAdam", foreach=True))
         yield Contender(algorithm, "torch.optim loop", stepping("torch.optim.RAdam", foreach=False))
         yield Contender(algorithm, "optimi", stepping("optimi.RAdam"))
         if compiles:
             yield Contender(
-                algorithm,
-                "torch.optim compiled",
-                stepping("torch.optim.RAdam", compiled=True, capturable=True),
+                algorithm, "torch.optim compiled", stepping("torch.optim.RAdam", compiled=True, capturable=True)
             )
         yield Contender("AdamW", YARDSTICK, stepping("torch.optim.AdamW", fused=True))
 
@@ -135,14 +131,12 @@ def steps(device: torch.device, sizes: dict[str, models.Shapes]) -> Iterator[Wor
                 contenders.append(Contender(algorithm, KERNELS, _ours(algorithm, KERNELS), on_gpu, moved))
                 contenders.append(Contender(algorithm, REFERENCE, _ours(algorithm, REFERENCE)))
                 # Compiling takes a minute or more, so it is done once.
-                contenders += _peers(
-                    algorithm, on_gpu, on_gpu and model == "GPT-2" and dtype == torch.float32
-                )
+                contenders += _peers(algorithm, on_gpu, on_gpu and model == "GPT-2" and dtype == torch.float32)
             name = f"{model}, {str(dtype).removeprefix('torch.')}"
-            burst = 10 if on_gpu else 1 if model == "GPT-2" else 5  # five steps hold one of Lookahead's
-            yield Workload(
-                "step", name, functools.partial(_parameters, shapes, device, dtype), contenders, burst=burst
-            )
+            slow = model == "GPT-2" and not on_gpu
+            burst = 10 if on_gpu else 1 if slow else 5  # five steps hold one of Lookahead's
+            tensors = functools.partial(_parameters, shapes, device, dtype)
+            yield Workload("step", name, tensors, contenders, passes=5 if on_gpu else 3, burst=burst)
 
 
 def model_sizes(device: torch.device, shapes: models.Shapes) -> Iterator[Workload]:
@@ -166,16 +160,14 @@ def host_times(device: torch.device, counts: tuple[int, ...]) -> Iterator[Worklo
             functools.partial(_parameters, [(1,)] * count, device),
             {"tensors": count, "layerwise": layerwise},
         )
-        yield Workload("host", name, tensors, contenders, rounds=max(3, 3000 // count), facts=facts)
+        yield Workload("host", name, tensors, contenders, passes=15, rounds=max(3, 1000 // count), facts=facts)
     contenders = [Contender(name, KERNELS, _merging(name, KERNELS)) for name in ("GradVac", "MetaBalance")]
     contenders.append(Contender("GradVac", "TorchJD", _torchjd))
     tensors = functools.partial(_task_gradients, [(1,)] * 161, 4, device)
-    yield Workload("host", "161 tensors, 4 tasks", tensors, contenders, rounds=20)
+    yield Workload("host", "161 tensors, 4 tasks", tensors, contenders, passes=15, rounds=8)
 
 
-def _task_gradients(
-    shapes: models.Shapes, tasks: int, device: torch.device
-) -> list[tuple[nn.Parameter, list]]:
+def _task_gradients(shapes: models.Shapes, tasks: int, device: torch.device) -> list[tuple[nn.Parameter, list]]:
     return [(p, [torch.randn_like(p) for _ in range(tasks)]) for p in _parameters(shapes, device)]
 
 
@@ -190,9 +182,7 @@ def _merging(algorithm: str, name: str) -> Callable[[Any], Runner]:
 
         def prepare() -> None:
             method.zero_grad()
-            method.backward(
-                [_Given.apply([grads[task] for _, grads in pairs], *params) for task in range(tasks)]
-            )
+            method.backward([_Given.apply([grads[task] for _, grads in pairs], *params) for task in range(tasks)])
 
         return Runner(method.merge, prepare)
 
@@ -227,9 +217,7 @@ def merges(device: torch.device, shapes: models.Shapes) -> Iterator[Workload]:
     for tasks in (2, 4, 8):
         moved, contenders = (8 * tasks + 4) * _elements(shapes), []
         for algorithm in ("MetaBalance", "PCGrad", "GradVac"):
-            contenders.append(
-                Contender(algorithm, KERNELS, _merging(algorithm, KERNELS), device.type == "cuda", moved)
-            )
+            contenders.append(Contender(algorithm, KERNELS, _merging(algorithm, KERNELS), device.type == "cuda", moved))
             contenders.append(Contender(algorithm, REFERENCE, _merging(algorithm, REFERENCE)))
         contenders.append(Contender("GradVac", "TorchJD", _torchjd))
         tensors = functools.partial(_task_gradients, shapes, tasks, device)
@@ -240,10 +228,7 @@ def training_steps(device: torch.device, width: int, batch: int) -> Iterator[Wor
     """Whole steps, forward and backward included. One K-FAC optimizer is told which kind of step to take."""
 
     def tensors() -> dict[str, Any]:
-        images, labels = (
-            torch.randn(batch, 3, 32, 32, device=device),
-            torch.randint(10, (batch,), device=device),
-        )
+        images, labels = (torch.randn(batch, 3, 32, 32, device=device), torch.randint(10, (batch,), device=device))
         return {"images": images, "labels": labels}
 
     def runner(optimizer, model, shared) -> Callable[[], object]:
@@ -258,25 +243,27 @@ def training_steps(device: torch.device, width: int, batch: int) -> Iterator[Wor
         return Runner(runner(torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9), model, shared))
 
     def kfac(captures: bool, inverts: bool, shared: dict[str, Any]) -> Runner:
-        if "kfac" not in shared:
+        warm = "kfac" in shared
+        if not warm:
             shapes = {"Conv2d": "Kron", "Linear": "Kron", "BatchNorm2d": "Diag"}
             model, curvature = models.resnet18(width).to(device), {"damping": 0.03, "ema_decay": 0.1}
-            shared["kfac"] = fastopt.SecondOrderOptimizer(
-                model, "Cov", shapes, curvature, lr=1e-4, momentum=0.9
-            )
+            shared["kfac"] = fastopt.SecondOrderOptimizer(model, "Cov", shapes, curvature, lr=1e-4, momentum=0.9)
         optimizer = shared["kfac"]
 
         def prepare() -> None:
             optimizer.curvature_interval = 1 if captures else 10**9
             optimizer.inverse_interval = 1 if inverts else 10**9
 
-        return Runner(runner(optimizer, optimizer.model, shared), prepare)
+        return Runner(runner(optimizer, optimizer.model, shared), prepare, warm)
 
-    kinds = {"inverting step": (True, True), "capturing step": (True, False), "plain step": (False, False)}
-    contenders = [Contender("K-FAC", name, functools.partial(kfac, *kind)) for name, kind in kinds.items()]
-    contenders.append(Contender("SGD", "torch.optim with momentum", sgd))
-    passes = 5 if device.type == "cuda" else 3
-    yield Workload("training", f"ResNet-18, batch {batch}", tensors, contenders, passes, counted=False)
+    few = None if device.type == "cuda" else 1  # an inversion takes a CPU half a minute, and weighs 1%
+    contenders = [
+        Contender("K-FAC", "inverting step", functools.partial(kfac, True, True), turns=few),
+        Contender("K-FAC", "capturing step", functools.partial(kfac, True, False), turns=few),
+        Contender("K-FAC", "plain step", functools.partial(kfac, False, False)),
+        Contender("SGD", "torch.optim with momentum", sgd),
+    ]
+    yield Workload("training", f"ResNet-18, batch {batch}", tensors, contenders, passes=3, counted=False)
 
 
 def tunings(device: torch.device, sizes: dict[str, models.Shapes]) -> Iterator[Workload]:
@@ -292,9 +279,7 @@ def tunings(device: torch.device, sizes: dict[str, models.Shapes]) -> Iterator[W
 
     for (model, shapes), algorithm in itertools.product(sizes.items(), ("LAMB", "RAdam")):
         contenders = [
-            Contender(
-                algorithm, f"warps={warps}, chunk={chunk}", functools.partial(tuned, algorithm, warps, chunk)
-            )
+            Contender(algorithm, f"warps={warps}, chunk={chunk}", functools.partial(tuned, algorithm, warps, chunk))
             for warps, chunk in itertools.product((2, 4, 8), (2048, 4096, 8192, 32768))
         ]
         tensors = functools.partial(_parameters, shapes, device)

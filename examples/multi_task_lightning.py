@@ -16,9 +16,7 @@ class MultiTaskModule(lightning.LightningModule):
 
     def configure_optimizers(self):
         if self.trainer.precision == "16-mixed":
-            raise ValueError(
-                'Lightning\'s loss scaler would not see these backward passes. Use "bf16-mixed".'
-            )
+            raise ValueError('Lightning\'s loss scaler would not see these backward passes. Use "bf16-mixed".')
         return self.make_optimizers(self.model)
 
     def training_step(self, batch):

@@ -39,6 +39,4 @@ class MultiTaskTrainer(Trainer):
     def _load_optimizer_and_scheduler(self, checkpoint):
         super()._load_optimizer_and_scheduler(checkpoint)
         if isinstance(self.method, fastopt.MetaBalance) and checkpoint is not None:
-            self.method.load_state_dict(
-                torch.load(Path(checkpoint, "metabalance.pt"), "cpu", weights_only=True)
-            )
+            self.method.load_state_dict(torch.load(Path(checkpoint, "metabalance.pt"), "cpu", weights_only=True))

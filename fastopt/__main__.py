@@ -45,9 +45,7 @@ def _surgery(cls: type) -> Callable[[nn.Module, str], Step]:
 
 def _second_order(model: nn.Module, backend: str) -> Step:
     shapes = {"Conv2d": "Kron", "Linear": "Diag"}
-    optimizer = fastopt.SecondOrderOptimizer(
-        model, "Cov", shapes, {"damping": 1.0}, 0.1, 0.5, backend=backend
-    )
+    optimizer = fastopt.SecondOrderOptimizer(model, "Cov", shapes, {"damping": 1.0}, 0.1, 0.5, backend=backend)
     return lambda losses: optimizer.step(lambda: torch.stack(losses()).sum().backward())
 
 
@@ -63,9 +61,7 @@ OPTIMIZERS = {
 def _train(name: str, backend: str, device: torch.device) -> tuple[Tensor, float, float]:
     """How far each weight moved, and the loss before and after."""
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Conv2d(1, 12, 3, bias=False), nn.Tanh(), nn.Flatten(), nn.Linear(432, 11)).to(
-        device
-    )
+    model = nn.Sequential(nn.Conv2d(1, 12, 3, bias=False), nn.Tanh(), nn.Flatten(), nn.Linear(432, 11)).to(device)
     images, labels = torch.randn(32, 1, 8, 8).to(device), torch.randint(10, (32,)).to(device)
 
     def losses() -> list[Tensor]:
@@ -104,9 +100,7 @@ def main() -> int:
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
     choice, obstacle = backends.choose("auto", device), _kernel_obstacle(device)
-    print(
-        f"fastopt {fastopt.__version__}, PyTorch {torch.__version__}, Triton {_version('triton')}, ", end=""
-    )
+    print(f"fastopt {fastopt.__version__}, PyTorch {torch.__version__}, Triton {_version('triton')}, ", end="")
     print(f"Python {platform.python_version()}")
     print(f"device:  {torch.cuda.get_device_name(device) if device.type == 'cuda' else 'cpu'}")
     print(f"backend: {'triton' if choice.package == backends.KERNELS else 'reference'}, as {choice.reason}")
@@ -120,10 +114,7 @@ def main() -> int:
         if obstacle is None:
             error = ((_train(name, "triton", device)[0] - moved).norm() / moved.norm()).item()
             good, verdict = good and error <= TOLERANCE, f"relative difference {error:.0e}"
-        print(
-            f"{name:22}{f'{before:.3f} -> {after:.3f}':20}{verdict:28}{'ok' if good else 'FAILED'}",
-            flush=True,
-        )
+        print(f"{name:22}{f'{before:.3f} -> {after:.3f}':20}{verdict:28}{'ok' if good else 'FAILED'}", flush=True)
         failed |= not good
     return int(failed)
 

@@ -140,11 +140,7 @@ class Launch(NamedTuple):
 
 
 def begin(
-    batch: Batch,
-    settings: Sequence[Any],
-    step: Step,
-    shown: Tensor | None = None,
-    numbers: Sequence[float] = (),
+    batch: Batch, settings: Sequence[Any], step: Step, shown: Tensor | None = None, numbers: Sequence[float] = ()
 ) -> Launch:
     """Upload the step's table."""
     table = table_of(batch, COLUMNS, settings)

@@ -30,29 +30,14 @@ class _Scalars(NamedTuple):
 
 
 @inline
-def _norm_ratio(
-    numerator: tl.tensor, weight_norm: tl.tensor, square: tl.tensor, wanted: tl.tensor
-) -> tl.tensor:
+def _norm_ratio(numerator: tl.tensor, weight_norm: tl.tensor, square: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     return tl.where(wanted & (weight_norm > _SMALLEST_NORM), numerator / (tl.sqrt(square) + _NORM_EPS), 1.0)
 
 
 @inline
 def _scalars(chunk: access.Chunk, fresh: tl.tensor, totals: tl.tensor, STAGE: tl.constexpr) -> _Scalars:
     s = access.settings(access.group_of(chunk.row, fresh), 12)
-    (
-        lr,
-        raw_decay,
-        raw_momentum,
-        raw_average,
-        raw_lars,
-        decay,
-        momentum,
-        average,
-        lars,
-        correction,
-        target,
-        _,
-    ) = s
+    (lr, raw_decay, raw_momentum, raw_average, raw_lars, decay, momentum, average, lars, correction, target, _) = s
     own = totals + 2 * chunk.tensor
     if STAGE == "raw":
         gain, decay, momentum, average = access.header_number(fresh, 0), raw_decay, raw_momentum, raw_average
@@ -126,13 +111,9 @@ def _chain_sweep(
                     if STAGE == "raw":
                         d += precision.load(grads, access.only_if(gathered == 0, mask))
                     d = s.gain * d + s.decay * weight
-                    momenta = (
-                        access.pointer(access.held(chunk.row, 2), chunk, tl.float32, loop == 0) + offsets
-                    )
+                    momenta = access.pointer(access.held(chunk.row, 2), chunk, tl.float32, loop == 0) + offsets
                     d = _blend(momenta, mask, d, s.momentum, 1.0, s.momentum != 0)
-                    averages = (
-                        access.pointer(access.held(chunk.row, 3), chunk, tl.float32, loop == 0) + offsets
-                    )
+                    averages = access.pointer(access.held(chunk.row, 3), chunk, tl.float32, loop == 0) + offsets
                     d = s.correction * _blend(averages, mask, d, s.kept, s.average, s.kept != 0)
                     tl.store(directions, d, mask=mask)
                     seconds += d * d

@@ -60,9 +60,7 @@ def _correct(
     return shares, target
 
 
-@triton.jit(
-    do_not_specialize=["tasks", "seed", "always"], do_not_specialize_on_alignment=["targets", "merges"]
-)
+@triton.jit(do_not_specialize=["tasks", "seed", "always"], do_not_specialize_on_alignment=["targets", "merges"])
 def _gradvac_weights(
     totals: tl.tensor, targets: tl.tensor, merges: tl.tensor, weights: tl.tensor,
     tasks: tl.int32, seed: tl.int64, beta: tl.float64, always: tl.int32,

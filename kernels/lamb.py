@@ -53,9 +53,7 @@ def _lamb_rules(rows: tl.tensor, fresh: tl.tensor, rules: tl.tensor, grad_square
     t = access.coming_count(group).to(tl.float64)
     gain = 1.0 / (1.0 - corrects * adam.power(beta1, t))
     root_gain = 1.0 / tl.sqrt(1.0 - corrects * adam.power(beta2, t))
-    rule = adam.Rule(
-        skip, factor, l2, beta1, 1.0 - averages * beta1, beta2, 1.0 - beta2, gain, root_gain, eps
-    )
+    rule = adam.Rule(skip, factor, l2, beta1, 1.0 - averages * beta1, beta2, 1.0 - beta2, gain, root_gain, eps)
     adam.store_scalars(rules, tensor, exists, 0, rule)
     shrink = decoupled * lr * tl.where(max_lr > 0, lr / max_lr, 1.0)
     cap = tl.where(adapt == 0, 0.0, tl.where(trust_clip != 0, 1.0, float("inf")))

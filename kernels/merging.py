@@ -48,9 +48,7 @@ def _load_each(
 
 
 @inline
-def _add_products(
-    totals: tl.tuple, left: tl.tuple, right: tl.tuple, PART: tl.constexpr, WIDE: tl.constexpr
-) -> tuple:
+def _add_products(totals: tl.tuple, left: tl.tuple, right: tl.tuple, PART: tl.constexpr, WIDE: tl.constexpr) -> tuple:
     added = ()
     for i in tl.static_range(len(left)):
         for j in tl.static_range(i if PART == "diagonal" else 0, len(right) if PART == "block" else i + 1):
@@ -82,9 +80,7 @@ def _statistics_sweep(
     for _ in tl.static_range(PRODUCTS):
         products = products + (tl.full([THREADS], 0.0, tl.float64),)  # type: ignore[assignment]
     for loop in tl.static_range(2):
-        tile, low, high = access.tiles(
-            chunk, left_bits | right_bits, loop == 0, THREADS * (WIDTH if loop == 0 else 1)
-        )
+        tile, low, high = access.tiles(chunk, left_bits | right_bits, loop == 0, THREADS * (WIDTH if loop == 0 else 1))
         while tile * THREADS * (WIDTH if loop == 0 else 1) < high:
             offsets = tile * THREADS + tl.arange(0, THREADS)
             if loop == 0:
@@ -94,9 +90,7 @@ def _statistics_sweep(
             right = _load_each(rights, chunk, offsets, mask, GRAD, loop == 0) if PART == "block" else left
             products = _add_products(products, left, right, PART, loop == 0)
             tile += 1
-    _store_products(
-        partials, products, access.is_counted(chunk.row), first_row, first_column, TASKS, SIDE, PART
-    )
+    _store_products(partials, products, access.is_counted(chunk.row), first_row, first_column, TASKS, SIDE, PART)
 
 
 @inline
@@ -107,10 +101,7 @@ def _store_products(
     for i in tl.static_range(SIDE):
         for j in tl.static_range(i if PART == "diagonal" else 0, SIDE if PART == "block" else i + 1):
             total = tl.sum(
-                products[
-                    i if PART == "diagonal" else (i * SIDE if PART == "block" else i * (i + 1) // 2) + j
-                ],
-                0,
+                products[i if PART == "diagonal" else (i * SIDE if PART == "block" else i * (i + 1) // 2) + j], 0
             )
             row, column = first_row + i, first_column + j
             if (row < TASKS) & (column <= row):
@@ -159,9 +150,7 @@ def _combine_sweep(
                 )
                 for k in tl.static_range(SIDE):
                     total += tl.load(own + first + k, mask=first + k < TASKS, other=0.0) * fraction * grads[k]
-            precision.store(
-                access.pointer(output, chunk, OUTPUT, loop == 0) + offsets, total.to(tl.float32), mask
-            )
+            precision.store(access.pointer(output, chunk, OUTPUT, loop == 0) + offsets, total.to(tl.float32), mask)
             tile += 1
 
 
@@ -173,9 +162,7 @@ def statistics(batch: Batch, merge: Merge) -> Tensor:
     tasks, entries = merge.tasks, merge.entries
     if batch.cache is None:
         fields = len(merge.settings[0]) if merge.settings else 0
-        batch.cache = Table(
-            batch, ("norms",), len(merge.settings), fields, merge.vectors, cost=-(-entries // 8)
-        )
+        batch.cache = Table(batch, ("norms",), len(merge.settings), fields, merge.vectors, cost=-(-entries // 8))
     table: Table = batch.cache
     table.refresh(batch, table.records(merge.settings), (merge.scale, merge.merges), (merge.mean,))
     side = min(tasks, _ONE_SWEEP)
@@ -192,9 +179,7 @@ def statistics(batch: Batch, merge: Merge) -> Tensor:
         TASKS=tasks, SIDE=side, PART=part, PRODUCTS=products, GRAD=_grad_dtype(batch), enable_fp_fusion=True,
     )  # fmt: skip
     grid = (merge.vectors, -(-entries // 4))
-    table.launch(
-        _sum_statistics, grid, partials, table.chunk_bounds, totals, table.chunks, entries, num_warps=8
-    )
+    table.launch(_sum_statistics, grid, partials, table.chunk_bounds, totals, table.chunks, entries, num_warps=8)
     return totals
 
 
@@ -202,6 +187,7 @@ def combine(batch: Batch, merge: Merge, totals: Tensor, weights: Tensor) -> None
     batch.cache.sweep(
         _combine_sweep, weights, totals, totals.numel() - 1, TASKS=merge.tasks, SIDE=min(merge.tasks, _ONE_SWEEP),
         GRAD=_grad_dtype(batch), OUTPUT=DTYPES[batch.given["output"][0].dtype], enable_fp_fusion=True,
+        maxnreg=168,  # left to choose, ptxas spills a word in some variants to fit one more program
     )  # fmt: skip
 
 

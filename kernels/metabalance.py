@@ -12,12 +12,7 @@ from fastopt.reference.merging import Merge
 
 @triton.jit(do_not_specialize=["flag_at", "tasks"])
 def _metabalance_weights(
-    rows: tl.tensor,
-    fresh: tl.tensor,
-    totals: tl.tensor,
-    weights: tl.tensor,
-    flag_at: tl.int64,
-    tasks: tl.int64,
+    rows: tl.tensor, fresh: tl.tensor, totals: tl.tensor, weights: tl.tensor, flag_at: tl.int64, tasks: tl.int64
 ) -> None:
     row, task = access.row_of(rows, tl.program_id(0)), tl.arange(0, 64)
     group, own = access.group_of(row, fresh), access.vector_of(row) * tasks + task

@@ -47,9 +47,7 @@ def _float16_exponent(rounded: tl.tensor) -> tl.tensor:
 
 
 @inline
-def load_weight(
-    weights: tl.tensor, remainders: tl.tensor, mask: tl.tensor, COMPENSATED: tl.constexpr
-) -> tuple:
+def load_weight(weights: tl.tensor, remainders: tl.tensor, mask: tl.tensor, COMPENSATED: tl.constexpr) -> tuple:
     """The exact weight, and its square as norms count it."""
     rounded = load(weights, mask)
     value = rounded
@@ -77,14 +75,10 @@ def store_weight(
         rounded = widen(stored)
         finite = tl.abs(rounded) < float("inf")
         if weights.dtype.element_ty == tl.float16:
-            per_unit = (((127 + 26) << 23) - (_float16_exponent(rounded) - (127 << 23))).to(
-                tl.float32, bitcast=True
-            )
+            per_unit = (((127 + 26) << 23) - (_float16_exponent(rounded) - (127 << 23))).to(tl.float32, bitcast=True)
             units = tl.where(finite, (value - rounded) * per_unit, 0.0)
             # Adding 1.5 · 2²³ leaves the nearest integer in the low bits.
             dropped = (units + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
         else:
-            dropped = tl.where(
-                finite, value.to(tl.int32, bitcast=True) - rounded.to(tl.int32, bitcast=True), 0
-            )
+            dropped = tl.where(finite, value.to(tl.int32, bitcast=True) - rounded.to(tl.int32, bitcast=True), 0)
         tl.store(remainders, tl.minimum(dropped, 32767).to(tl.int16), mask=mask)

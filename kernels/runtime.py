@@ -19,12 +19,7 @@ def inline(function: Callable[..., Any]) -> Any:
 
 
 def launch(
-    kernel: Any,
-    device: torch.device,
-    grid: tuple[int, ...],
-    *arguments: Any,
-    memo: Any = None,
-    **constants: Any,
+    kernel: Any, device: torch.device, grid: tuple[int, ...], *arguments: Any, memo: Any = None, **constants: Any
 ) -> None:
     """Launch on the device's current stream.
 

@@ -16,32 +16,20 @@ def store_partial(partials: tl.tensor, entry: tl.tensor, value: tl.tensor) -> No
 
 @inline
 def add_up(
-    partials: tl.tensor,
-    chunks: tl.tensor,
-    entry: tl.tensor,
-    wanted: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
+    partials: tl.tensor, chunks: tl.tensor, entry: tl.tensor, wanted: tl.tensor, first: tl.tensor, end: tl.tensor
 ) -> tl.tensor:
     """Σ over the chunks from `first` to `end`, for four entries at once."""
     total = tl.full([4, 1024], 0.0, tl.float64)
     while first < end:
         index = first + tl.arange(0, 1024)[None, :]
-        total += tl.load(
-            partials + entry[:, None] * chunks + index, mask=wanted[:, None] & (index < end), other=0.0
-        )
+        total += tl.load(partials + entry[:, None] * chunks + index, mask=wanted[:, None] & (index < end), other=0.0)
         first += 1024
     return tl.sum(total, 1)
 
 
 @triton.jit(do_not_specialize=["chunks", "stride", "entries"])
 def _sum_partials(
-    partials: tl.tensor,
-    bounds: tl.tensor,
-    sums: tl.tensor,
-    chunks: tl.int64,
-    stride: tl.int64,
-    entries: tl.int64,
+    partials: tl.tensor, bounds: tl.tensor, sums: tl.tensor, chunks: tl.int64, stride: tl.int64, entries: tl.int64
 ) -> None:
     segment, entry = tl.program_id(0), tl.arange(0, 4)
     first, end = tl.load(bounds + segment * stride), tl.load(bounds + (segment + 1) * stride)

@@ -33,13 +33,7 @@ class Table:
     """
 
     def __init__(
-        self,
-        batch: Batch,
-        columns: Sequence[str],
-        groups: int,
-        settings: int,
-        vectors: int = 0,
-        cost: int = 1,
+        self, batch: Batch, columns: Sequence[str], groups: int, settings: int, vectors: int = 0, cost: int = 1
     ) -> None:
         """Chunks' sums are added up per tensor, or into that many `vectors`."""
         weights = batch.held["weight"]
@@ -177,9 +171,7 @@ class Table:
 
     def per_tensor(self, kernel: Any, *arguments: Any, **constants: Any) -> None:
         """Launch a thread per tensor."""
-        self.launch(
-            kernel, (-(-self.tensors // 32),), self.rows, self.fresh, *arguments, num_warps=1, **constants
-        )
+        self.launch(kernel, (-(-self.tensors // 32),), self.rows, self.fresh, *arguments, num_warps=1, **constants)
 
 
 def table_of(batch: Batch, columns: Sequence[str], settings: Sequence[Any]) -> Table:

@@ -59,9 +59,7 @@ def _moments_sweep(
         tile, low, high = access.tiles(chunk, grads, loop == 0, TILE)
         while tile * TILE < high:
             offsets, mask = access.elements(tile, low, high, TILE)
-            weight, square = precision.load_weight(
-                at.weight + offsets, at.remainder + offsets, mask, COMPENSATED
-            )
+            weight, square = precision.load_weight(at.weight + offsets, at.remainder + offsets, mask, COMPENSATED)
             grad = adam.load_gradient(at.grad + offsets, mask, weight, rule)
             m, v = adam.update_moments(at, offsets, mask, grad, rule)
             update, kept = _masked_direction(m, v, grad, mask, rule, trust)
@@ -91,9 +89,7 @@ def _ratio(chunk: access.Chunk, totals: tl.tensor, trust: Trust) -> tuple:
         size = tl.maximum(access.whole_size(chunk.row), 1).to(tl.float32)
         boost = tl.div_rn(size, tl.maximum(tl.load(own + 3).to(tl.float32), 1e-3 * size))
         cross = 2.0 * boost * trust.decay * tl.load(own + 2).to(tl.float32)
-        update_square = tl.abs(
-            boost * boost * update_square + cross + trust.decay * trust.decay * weight_square
-        )
+        update_square = tl.abs(boost * boost * update_square + cross + trust.decay * trust.decay * weight_square)
     weight_norm = tl.sqrt_rn(weight_square) * tl.abs(1.0 - trust.shrink)
     update_norm = tl.sqrt_rn(update_square)
     adapts = (trust.cap > 0) & (weight_norm > 0) & (update_norm > 0)
@@ -133,9 +129,7 @@ def _apply_sweep(
                 slow = precision.load(slows + offsets, access.only_if(synchronises > starts, mask))
                 update = adam.direction(m, v, rule)
             else:
-                grad = adam.load_gradient(
-                    at.grad + offsets, access.only_if(trust.caution != 0, mask), old, rule
-                )
+                grad = adam.load_gradient(at.grad + offsets, access.only_if(trust.caution != 0, mask), old, rule)
                 update = boost * _masked_direction(m, v, grad, mask, rule, trust)[0]
             weight = old - trust.shrink * old - trust.lr * ratio * (update + trust.decay * old)
             if LOOKAHEAD:

@@ -34,9 +34,7 @@ class Scratch:
         return self.buffer.as_strided(dense.shape, dense.stride())
 
 
-def read_gradient(
-    row: Row, weight: Tensor, factor: Tensor | float | None, l2: float, scratch: Scratch
-) -> Tensor:
+def read_gradient(row: Row, weight: Tensor, factor: Tensor | float | None, l2: float, scratch: Scratch) -> Tensor:
     """factor · g + l2 · θ in the working dtype. It may be `.grad` itself, so it must not be written."""
     grad, moment = row["grad"], row["exp_avg"]
     if grad.dtype != moment.dtype:

@@ -56,9 +56,7 @@ def _gradient_square(batch: Batch, unscale: Tensor | None) -> Tensor:
     squares = [torch.zeros((), dtype=scalar_dtype(batch.device), device=batch.device)]
     for grad, counted in zip(batch.given["grad"], batch.counted):
         if counted:
-            squares.append(
-                squared_norm(grad if unscale is None else grad.to(working_dtype(grad.dtype)) * unscale)
-            )
+            squares.append(squared_norm(grad if unscale is None else grad.to(working_dtype(grad.dtype)) * unscale))
     return torch.stack(squares).sum(0, keepdim=True)
 
 
@@ -69,6 +67,4 @@ def _rule(s: Settings, counter: Tensor) -> Rule:
         direction = adam.Direction(1 / (1 - s.beta1**t), (1 - s.beta2**t).rsqrt(), s.eps)
     shrink = s.decoupled * s.lr * (s.lr / s.max_lr if s.max_lr else 1) if s.decoupled else None
     cap = 1.0 if s.trust_clip else math.inf
-    return Rule(
-        s.lr, s.beta1, s.beta2, direction, s.decay, s.l2, shrink, s.averaging, s.caution, s.adapt, cap
-    )
+    return Rule(s.lr, s.beta1, s.beta2, direction, s.decay, s.l2, shrink, s.averaging, s.caution, s.adapt, cap)

@@ -33,9 +33,7 @@ class Merge(NamedTuple):
 
 def statistics(batch: Batch, merge: Merge) -> Tensor:
     """Each vector's entries in turn, and then a number that is not zero if any of them is not finite."""
-    gram = torch.zeros(
-        merge.vectors, merge.tasks, merge.tasks, dtype=scalar_dtype(batch.device), device=batch.device
-    )
+    gram = torch.zeros(merge.vectors, merge.tasks, merge.tasks, dtype=scalar_dtype(batch.device), device=batch.device)
     for row, vector, counted in zip(batch.rows(), batch.vectors, batch.counted):
         if counted:
             for _, piece in _pieces(row, merge.tasks):

@@ -26,8 +26,6 @@ def metabalance(batch: Batch, merge: Merge, sums: Tensor) -> Tensor:
         relax_factor, beta = merge.settings[group]
         size = sizes[vector]
         n = beta * norms.to(size.dtype) + (1 - beta) * size
-        weights[vector] = torch.where(
-            (n[0] > 0) & (size > 0), relax_factor * n[0] / n + (1 - relax_factor), 1
-        )
+        weights[vector] = torch.where((n[0] > 0) & (size > 0), relax_factor * n[0] / n + (1 - relax_factor), 1)
         norms.copy_(torch.where(finite, n, norms))
     return weights.masked_fill_(~finite, math.nan)

@@ -10,7 +10,7 @@ _ROW = 1024  # float32 adds this many squares with an error near 1e-7; 50 millio
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
+    return torch.float32 if dtype.itemsize < 4 else dtype
 
 
 def scalar_dtype(device: torch.device) -> torch.dtype:

@@ -28,9 +28,7 @@ def module(package: str, algorithm: str) -> ModuleType:
     return importlib.import_module(f"{package}.{algorithm}")
 
 
-def choose(
-    backend: str, device: torch.device, dtypes: Iterable[torch.dtype] = (), plain: bool = True
-) -> Choice:
+def choose(backend: str, device: torch.device, dtypes: Iterable[torch.dtype] = (), plain: bool = True) -> Choice:
     """`plain` is false for tensor subclasses whose values are not at their `data_ptr()`."""
     if backend == "reference":
         return Choice(REFERENCE, 'backend="reference" was asked for')
@@ -45,16 +43,10 @@ def choose(
         _warned.add(obstacle)
         warnings.warn(f"fastopt is using its slower reference on {device}: {obstacle}.", stacklevel=2)
     if obstacle is None:
-        return Choice(
-            KERNELS, "TRITON_INTERPRET is 1" if simulated else f"Triton builds kernels for {device}"
-        )
+        return Choice(KERNELS, "TRITON_INTERPRET is 1" if simulated else f"Triton builds kernels for {device}")
     if backend == "triton":
-        hint = (
-            " For CPU tensors, set TRITON_INTERPRET=1 before starting Python." if device.type == "cpu" else ""
-        )
-        raise RuntimeError(
-            f'backend="triton" cannot run: {obstacle}. Use backend="auto" or "reference".{hint}'
-        )
+        hint = " For CPU tensors, set TRITON_INTERPRET=1 before starting Python." if device.type == "cpu" else ""
+        raise RuntimeError(f'backend="triton" cannot run: {obstacle}. Use backend="auto" or "reference".{hint}')
     return Choice(REFERENCE, obstacle)
 
 

@@ -31,15 +31,11 @@ def refuse(owner: str, problem: str) -> ValueError:
 
 def check_groups(owner: str, groups: list[dict[str, Any]], state_dict: dict[str, Any]) -> None:
     if not {"state", "param_groups"} <= state_dict.keys():
-        raise refuse(
-            owner, f"it has the keys {list(state_dict)}, where an optimizer's has state and param_groups"
-        )
+        raise refuse(owner, f"it has the keys {list(state_dict)}, where an optimizer's has state and param_groups")
     saved_groups = state_dict["param_groups"]
     sizes, saved_sizes = ([len(group["params"]) for group in each] for each in (groups, saved_groups))
     if sizes != saved_sizes:
-        raise refuse(
-            owner, f"its parameter groups have the sizes {saved_sizes}, and this optimizer's {sizes}"
-        )
+        raise refuse(owner, f"its parameter groups have the sizes {saved_sizes}, and this optimizer's {sizes}")
     for group, saved in zip(groups, saved_groups):
         for key, algorithm in _MARKS.items():
             if key in saved and key not in group:
@@ -48,9 +44,7 @@ def check_groups(owner: str, groups: list[dict[str, Any]], state_dict: dict[str,
 
 def check_state(owner: str, saved: dict[str, Any], required: Collection[str]) -> None:
     if missing := [key for key in required if key not in saved]:
-        raise refuse(
-            owner, f"a parameter's state has {list(saved)} but not {missing}, so it is another algorithm's"
-        )
+        raise refuse(owner, f"a parameter's state has {list(saved)} but not {missing}, so it is another algorithm's")
 
 
 def check_shapes(owner: str, groups: list[dict[str, Any]], state_dict: dict[str, Any]) -> None:
@@ -58,14 +52,10 @@ def check_shapes(owner: str, groups: list[dict[str, Any]], state_dict: dict[str,
     for param, saved in saved_states(groups, state_dict):
         for key in saved.keys() & {"exp_avg", "momentum_buffer", "square_avg"}:
             if isinstance(saved[key], Tensor) and saved[key].shape != param.shape:
-                raise refuse(
-                    owner, f"its {key!r} has the shape {tuple(saved[key].shape)}, not {tuple(param.shape)}"
-                )
+                raise refuse(owner, f"its {key!r} has the shape {tuple(saved[key].shape)}, not {tuple(param.shape)}")
 
 
-def saved_states(
-    groups: list[dict[str, Any]], state_dict: dict[str, Any]
-) -> Iterator[tuple[Tensor, dict[str, Any]]]:
+def saved_states(groups: list[dict[str, Any]], state_dict: dict[str, Any]) -> Iterator[tuple[Tensor, dict[str, Any]]]:
     """Each parameter with its saved state, which may be keyed by index or by name."""
     for group, saved in zip(groups, state_dict["param_groups"]):
         for param, key in zip(group["params"], saved["params"]):
@@ -80,9 +70,7 @@ def detached_copy(value: Any) -> Any:
     return copy.deepcopy(value)
 
 
-def overwrite(
-    target: dict[str, Any], source: dict[str, Any], keys: Collection[str], written: set[int]
-) -> None:
+def overwrite(target: dict[str, Any], source: dict[str, Any], keys: Collection[str], written: set[int]) -> None:
     """`target.update(source)`, except that a tensor under one of `keys` is written in place if it can be."""
     for key, value in source.items():
         old = target.get(key)

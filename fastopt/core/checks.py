@@ -38,9 +38,7 @@ def _as_float(name: str, value: Any) -> float:
         if value.numel() != 1:
             raise ValueError(f"Tensor {name} must be 1-element, not of shape {tuple(value.shape)}")
         if not value.is_cpu:
-            raise ValueError(
-                f"{name} is a tensor on {value.device}, which each step would wait for. Pass a float."
-            )
+            raise ValueError(f"{name} is a tensor on {value.device}, which each step would wait for. Pass a float.")
         value = (value[(0,) * value.dim()] if value.dim() else value).tolist()
     try:
         return math.nan if isinstance(value, str) else float(value)
@@ -83,9 +81,7 @@ def integer(name: str, value: Any, low: int = 1, high: int | None = None) -> int
 
 def choice(name: str, value: Any, allowed: Collection[Any]) -> Any:
     if value not in tuple(allowed):
-        raise ValueError(
-            f"Invalid {name} value: {value!r}; {name} must be one of {', '.join(map(repr, allowed))}"
-        )
+        raise ValueError(f"Invalid {name} value: {value!r}; {name} must be one of {', '.join(map(repr, allowed))}")
     return value
 
 
@@ -100,13 +96,9 @@ def steppable(owner: str, param: Tensor, dtypes: Collection[torch.dtype]) -> Non
     if param.layout != torch.strided:
         raise RuntimeError(f"{owner} does not support sparse parameters. Use a dense one, from to_dense().")
     if param.is_neg() or param.is_conj():
-        raise RuntimeError(
-            f"Cannot write to {describe(param)}, a lazily negated or conjugated view. Use a clone()."
-        )
+        raise RuntimeError(f"Cannot write to {describe(param)}, a lazily negated or conjugated view. Use a clone().")
     if param.numel() and any(stride == 0 and size > 1 for stride, size in zip(param.stride(), param.shape)):
-        raise RuntimeError(
-            f"The elements of {describe(param)} share memory, as after expand(). Use a clone()."
-        )
+        raise RuntimeError(f"The elements of {describe(param)} share memory, as after expand(). Use a clone().")
 
 
 def dense_gradient(owner: str, grad: Tensor) -> None:
@@ -120,9 +112,7 @@ def dense_gradient(owner: str, grad: Tensor) -> None:
 def gradient(owner: str, param: Tensor, grad: Tensor, dtypes: Collection[torch.dtype]) -> None:
     dense_gradient(owner, grad)
     if grad.dtype not in dtypes or grad.is_complex() != param.is_complex():
-        raise TypeError(
-            f"{owner} does not support a {grad.dtype} gradient for {describe(param)}. Use its dtype."
-        )
+        raise TypeError(f"{owner} does not support a {grad.dtype} gradient for {describe(param)}. Use its dtype.")
     if grad.shape != param.shape or grad.device != param.device:
         raise RuntimeError(
             f"A gradient of shape {tuple(grad.shape)} on {grad.device} does not fit {describe(param)} on "

@@ -73,9 +73,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _fit_counter(self, group: dict[str, Any], taken: set[int]) -> Tensor:
         assert self._counter
-        params = group["params"] or next(
-            (g["params"] for g in self.param_groups if g["params"]), [torch.empty(0)]
-        )
+        params = group["params"] or next((g["params"] for g in self.param_groups if g["params"]), [torch.empty(0)])
         return fit(params[0], group.get(self._counter), Slot(self._counter, (), torch.int64), taken)
 
     def _counters(self) -> list[Any]:
@@ -138,9 +136,7 @@ class Optimizer(torch.optim.Optimizer):
                 plan.release()
 
     def _bind(self, plan: Plan, roster: Roster) -> bool:
-        return plan.bind(
-            roster, {**self.state, **self._guest_state} if roster.guests else self.state, self._counters()
-        )
+        return plan.bind(roster, {**self.state, **self._guest_state} if roster.guests else self.state, self._counters())
 
     def _make_plan(self, roster: Roster) -> Plan:
         checks.choice("backend", self.backend, backends.NAMES)
@@ -162,9 +158,7 @@ class Optimizer(torch.optim.Optimizer):
 
         self._follow_swapped_parameters()
         taken = {sharding.local(param).data_ptr() for param in params.values()} - {0}
-        fitted = {
-            p: self._fit(p, self.state.get(p) or {}, taken) for index, p in params.items() if slots[index]
-        }
+        fitted = {p: self._fit(p, self.state.get(p) or {}, taken) for index, p in params.items() if slots[index]}
         counters = [self._fit_counter(group, taken) for group in self.param_groups if self._counter]
         self._guest_state = {p: fitted.pop(p) for p in roster.params[::-1][: roster.guests] if p in fitted}
         self._store(fitted)
@@ -273,23 +267,17 @@ class Optimizer(torch.optim.Optimizer):
                 raise checkpoint.refuse(self._name, problem)
         saved = self._upgraded(saved)
         fitted = self._fit(param, saved, set())
-        return {
-            k: checkpoint.detached_copy(v) if _may_alias(v, saved.get(k)) else v for k, v in fitted.items()
-        }
+        return {k: checkpoint.detached_copy(v) if _may_alias(v, saved.get(k)) else v for k, v in fitted.items()}
 
     def _read_group(self, group: dict[str, Any], saved: dict[str, Any], has_state: bool) -> dict[str, Any]:
         ignored = ("params", *checkpoint.RUN_SETTINGS)
-        loaded = group | {
-            key: checkpoint.detached_copy(value) for key, value in saved.items() if key not in ignored
-        }
+        loaded = group | {key: checkpoint.detached_copy(value) for key, value in saved.items() if key not in ignored}
         self._check_group(loaded)
         if self._counter:
             if has_state and self._counter not in saved:
                 problem = f"its groups have no {self._counter!r}, so it is another algorithm's"
                 raise checkpoint.refuse(self._name, problem)
-            loaded[self._counter] = self._fit_counter(
-                group | {self._counter: saved.get(self._counter)}, set()
-            ).clone()
+            loaded[self._counter] = self._fit_counter(group | {self._counter: saved.get(self._counter)}, set()).clone()
         return loaded
 
     def __getstate__(self) -> dict[str, Any]:
@@ -309,7 +297,4 @@ class Optimizer(torch.optim.Optimizer):
 def _may_alias(fitted: Any, saved: Any) -> bool:
     if not isinstance(fitted, Tensor) or not isinstance(saved, Tensor):
         return fitted is saved
-    return (
-        sharding.local(fitted).untyped_storage().data_ptr()
-        == sharding.local(saved).untyped_storage().data_ptr()
-    )
+    return sharding.local(fitted).untyped_storage().data_ptr() == sharding.local(saved).untyped_storage().data_ptr()

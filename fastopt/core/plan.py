@@ -58,9 +58,7 @@ class Part:
         if self.wrapped:
             for column in given.values():
                 for index, param in zip(self.indices, self.params):
-                    if (
-                        column[index] is not None
-                    ):  # kept, as it may take a collective that must not be repeated
+                    if column[index] is not None:  # kept, as it may take a collective that must not be repeated
                         column[index] = sharding.placed_like(column[index], param)
         if len(self.indices) != len(roster.params):
             given = {name: [column[index] for index in self.indices] for name, column in given.items()}
@@ -93,9 +91,7 @@ class Plan:
     def bind(self, roster: Roster, states: States, counters: Sequence[Any] = ()) -> bool:
         """Give each batch its tensors. This runs at every step, so its loops are all inside C."""
         if not (
-            roster.groups == self._groups
-            and all(map(is_, roster.params, self._params))
-            and roster.gaps() == self._gaps
+            roster.groups == self._groups and all(map(is_, roster.params, self._params)) and roster.gaps() == self._gaps
         ):
             return False
         try:
@@ -120,10 +116,7 @@ class Plan:
             if self._watch is None:
                 self._watch, self._addresses = Watch(arrays + given), addresses
                 # While these are kept, their addresses cannot be reused, and so are all there is to check.
-                self._scalars, self._diagnostics = (
-                    list(map(Tensor.detach, scalars + diagnostics)),
-                    diagnostics,
-                )
+                self._scalars, self._diagnostics = (list(map(Tensor.detach, scalars + diagnostics)), diagnostics)
                 return True
             same = addresses == self._addresses and all(map(is_, diagnostics, self._diagnostics))
             return same and self._watch.matches(arrays + given)
@@ -160,9 +153,7 @@ class Plan:
                     continue
                 joined = mesh_sum(torch.cat([values[place].reshape(-1) for place in places]))
                 for place, piece in zip(places, joined.split([values[place].numel() for place in places])):
-                    summed[place] = piece.view(
-                        values[place].shape
-                    ).clone()  # aligned, as kernels are built for
+                    summed[place] = piece.view(values[place].shape).clone()  # aligned, as kernels are built for
         return summed
 
     def total(self, values: Mapping[int, Tensor]) -> Tensor:
@@ -170,9 +161,7 @@ class Plan:
         by_mesh: dict[sharding.MeshSum | None, list[Tensor]] = {}
         for place, value in values.items():
             by_mesh.setdefault(self.parts[place].mesh_sum, []).append(value)
-        return _add(
-            [_add(own) if mesh_sum is None else mesh_sum(_add(own)) for mesh_sum, own in by_mesh.items()]
-        )
+        return _add([_add(own) if mesh_sum is None else mesh_sum(_add(own)) for mesh_sum, own in by_mesh.items()])
 
 
 def _parts(roster: Roster, slots: Mapping[int, Sequence[Slot]], backend: str) -> list[Part]:

@@ -16,8 +16,6 @@ def rates_on(device: torch.device, settings: list[Any]) -> list[Any]:
 def _rate_on(device: torch.device, lr: Tensor) -> Tensor | float:
     if lr.is_cpu and device.type != "cpu":
         if cuda.is_capturing(device):
-            raise RuntimeError(
-                f"A CUDA graph would freeze a rate that is on the CPU. Put the lr tensor on {device}."
-            )
+            raise RuntimeError(f"A CUDA graph would freeze a rate that is on the CPU. Put the lr tensor on {device}.")
         return float(lr)
     return lr.to(device, lr.dtype if lr.dtype == torch.float64 else torch.float32).reshape(())

@@ -53,9 +53,7 @@ class MeshSum:
     def __init__(self, params: list[Any]) -> None:
         self.mesh = mesh = params[0].device_mesh
         if any(placement.is_partial() for param in params for placement in param.placements):
-            raise RuntimeError(
-                "A parameter with a Partial placement cannot be stepped. Redistribute it first."
-            )
+            raise RuntimeError("A parameter with a Partial placement cannot be stepped. Redistribute it first.")
         self.dims = [d for d in range(mesh.ndim) if any(not p.placements[d].is_replicate() for p in params)]
         self.groups = [mesh.get_group(dim) for dim in self.dims]
         if self.dims and mesh.ndim > 1 and mesh.size() == dist.get_world_size():
@@ -86,9 +84,7 @@ class GroupHandle:
 
     def __init__(self, group: Any = None) -> None:
         if group is not None and not isinstance(group, dist.ProcessGroup):
-            raise ValueError(
-                f"{group!r} is not a process group. Pass dist.group.WORLD or one from dist.new_group."
-            )
+            raise ValueError(f"{group!r} is not a process group. Pass dist.group.WORLD or one from dist.new_group.")
         self.group = (
             None if group is None or group is dist.group.WORLD else group
         )  # collectives take None as the default

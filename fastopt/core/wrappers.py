@@ -29,9 +29,7 @@ def zero_group() -> Any:
 def enclosing_modules(params: Sequence[Tensor]) -> list[nn.Module]:
     """The outermost modules that hold any of `params`. It scans the heap, so keep the result."""
     gc.collect()  # a wrapper that was dropped may linger in a cycle on some ranks only
-    modules = [
-        item for item in gc.get_objects() if issubclass(type(item), nn.Module) and "_modules" in vars(item)
-    ]
+    modules = [item for item in gc.get_objects() if issubclass(type(item), nn.Module) and "_modules" in vars(item)]
     inner = {id(child) for module in modules for child in module.children()}
     wanted = set(map(id, params))
     return [m for m in modules if id(m) not in inner and not wanted.isdisjoint(map(id, m.parameters()))]
@@ -43,9 +41,7 @@ def data_parallel(roots: Sequence[nn.Module]) -> list[nn.parallel.DistributedDat
 
 def fully_sharded(roots: Sequence[nn.Module]) -> list[nn.Module]:
     fsdp = sys.modules.get("torch.distributed.fsdp")
-    return [
-        m for root in roots for m in root.modules() if fsdp is not None and isinstance(m, fsdp.FSDPModule)
-    ]
+    return [m for root in roots for m in root.modules() if fsdp is not None and isinstance(m, fsdp.FSDPModule)]
 
 
 def defers_gradient_sync(module: nn.Module) -> bool:

@@ -10,8 +10,8 @@ from torch import Tensor
 from fastopt.core import backends, checks, sharding
 from fastopt.core.optimizer import Optimizer
 from fastopt.core.plan import Part, Plan, Roster
-from fastopt.core.state import Slot
 from fastopt.core.rates import rates_on
+from fastopt.core.state import Slot
 from fastopt.reference.batch import Batch, Stages, Step, Total
 
 _GRAD = attrgetter("grad")
@@ -36,11 +36,9 @@ def adam_settings(group: dict[str, Any]) -> tuple[Tensor | float, float, float, 
 
 class FirstOrderOptimizer(Optimizer):
     _algorithm: ClassVar[str]  # the name of its module, and of the function there, in either backend
-    _required_state = ("exp_avg", "exp_avg_sq")
+    _required_state: ClassVar[tuple[str, ...]] = ("exp_avg", "exp_avg_sq")
 
-    def __init__(
-        self, params: Any, defaults: dict[str, Any], backend: str, compensate: bool, fused_amp: bool
-    ) -> None:
+    def __init__(self, params: Any, defaults: dict[str, Any], backend: str, compensate: bool, fused_amp: bool) -> None:
         super().__init__(params, defaults, backend, compensate)
         self._step_supports_amp_scaling = fused_amp  # the name that GradScaler looks for
 
@@ -59,10 +57,7 @@ class FirstOrderOptimizer(Optimizer):
             arguments = self._arguments(plan, settings)
             stages = [
                 part.function(self._algorithm)(
-                    part.batch,
-                    rates_on(part.batch.device, settings),
-                    self._scalars(part, advances),
-                    *arguments,
+                    part.batch, rates_on(part.batch.device, settings), self._scalars(part, advances), *arguments
                 )
                 for part, advances in zip(plan.parts, self._advances)
             ]

@@ -158,9 +158,7 @@ class FusedLAMB(_Lamb):
         fused_amp: bool = False,
     ) -> None:
         if amsgrad:
-            raise _AmsgradError(
-                "FusedLAMB does not support the AMSGrad variant; amsgrad must be False, not True."
-            )
+            raise _AmsgradError("FusedLAMB does not support the AMSGrad variant; amsgrad must be False, not True.")
         self.set_grad_none, self.use_nvlamb, self.adam_w_mode = set_grad_none, use_nvlamb, adam_w_mode
         defaults = _defaults(lr, bias_correction, betas, eps, weight_decay, grad_averaging, max_grad_norm)
         super().__init__(params, defaults, skip_nonfinite, clip_group, backend, compensate, fused_amp)
@@ -199,9 +197,7 @@ class Lamb(_Lamb):
         self.set_grad_none, self.use_nvlamb, self.adam_w_mode = True, False, True
         peak = float(checks.learning_rate(lr, wait=True)) if not getattr(lr, "is_meta", False) else 1.0
         if corrected_weight_decay:
-            checks.POSITIVE.check(
-                "lr, the peak rate that corrected_weight_decay divides by,", peak, "learning rate"
-            )
+            checks.POSITIVE.check("lr, the peak rate that corrected_weight_decay divides by,", peak, "learning rate")
         defaults = _defaults(lr, bias_correction, betas, eps, weight_decay, grad_averaging, max_grad_norm) | {
             "trust_clip": trust_clip,
             "always_adapt": always_adapt,

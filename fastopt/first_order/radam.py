@@ -57,9 +57,7 @@ class RAdam(FirstOrderOptimizer):
 
     def _settings(self, group: dict[str, Any]) -> Settings:
         if group["differentiable"]:
-            raise ValueError(
-                "differentiable=True is not supported, as the step is in place. Use torch.optim.RAdam."
-            )
+            raise ValueError("differentiable=True is not supported, as the step is in place. Use torch.optim.RAdam.")
         return Settings(*adam_settings(group), bool(group["decoupled_weight_decay"]), bool(group["maximize"]))
 
     def _slots(self, param: Tensor) -> Sequence[Slot]:

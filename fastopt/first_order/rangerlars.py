@@ -42,14 +42,7 @@ class RangerLars(FirstOrderOptimizer):
         compensate: bool = True,
         fused_amp: bool = False,
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "alpha": alpha,
-            "k": k,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-        }
+        defaults = {"lr": lr, "alpha": alpha, "k": k, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, defaults, backend, compensate, fused_amp)
 
     def _settings(self, group: dict[str, Any]) -> Settings:

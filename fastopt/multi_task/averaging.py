@@ -18,9 +18,7 @@ def average(totals: Totals, known: Sequence[Tensor], group: Any) -> None:
     """Replace the totals by their means. `known` lists parameters in an order that all ranks share."""
     known = [param for param in known if not sharding.is_sharded_type(param)]  # FSDP has averaged those
     listed = set(map(id, known))
-    others = [
-        e for key, e in totals.entries.items() if key not in listed and not sharding.is_sharded_type(e.param)
-    ]
+    others = [e for key, e in totals.entries.items() if key not in listed and not sharding.is_sharded_type(e.param)]
     if not known and not others:
         return
     wanted = _agree(totals, known, others, group)
@@ -37,21 +35,15 @@ def average(totals: Totals, known: Sequence[Tensor], group: Any) -> None:
         _average_bucket(bucket, *key, group)
 
 
-def _agree(
-    totals: Totals, known: Sequence[Tensor], others: list[Entry], group: Any
-) -> list[tuple[Entry, int]]:
+def _agree(totals: Totals, known: Sequence[Tensor], others: list[Entry], group: Any) -> list[tuple[Entry, int]]:
     """The totals that any rank has. This is a merge's one wait for the device."""
     tasks, device = totals.tasks or 0, (known[0] if known else others[0].param).device
     entries = [totals.entries.get(id(param)) or Entry(param, [None] * tasks) for param in known]
-    reached = torch.tensor(
-        [grad is not None for entry in entries for grad in entry.grads], dtype=torch.float64
-    )
+    reached = torch.tensor([grad is not None for entry in entries for grad in entry.grads], dtype=torch.float64)
     # Parameters that no module lists are matched by the order in which they were met; their values check it.
     checksum = torch.zeros(1, dtype=torch.float64, device=device)
     for place, entry in enumerate(others, 1):
-        checksum += place * (
-            entry.param.numel() + entry.param.sum(dtype=torch.float64).nan_to_num().to(device)
-        )
+        checksum += place * (entry.param.numel() + entry.param.sum(dtype=torch.float64).nan_to_num().to(device))
     message = torch.cat([reached.to(device), checksum, -checksum])
     dist.all_reduce(message, dist.ReduceOp.MAX, group=group)
     *anywhere, highest, lowest = message.tolist()
@@ -61,18 +53,13 @@ def _agree(
             "and its model, so their gradients cannot be matched. Make them part of the model, equal on all ranks."
         )
     wanted = [
-        (entry, task)
-        for place, entry in enumerate(entries)
-        for task in range(tasks)
-        if anywhere[place * tasks + task]
+        (entry, task) for place, entry in enumerate(entries) for task in range(tasks) if anywhere[place * tasks + task]
     ]
     totals.entries.update({id(entry.param): entry for entry, _ in wanted})
     return wanted + [(entry, 0) for entry in others]
 
 
-def _average_bucket(
-    bucket: list[tuple[Entry, int]], device: torch.device, dtype: torch.dtype, group: Any
-) -> None:
+def _average_bucket(bucket: list[tuple[Entry, int]], device: torch.device, dtype: torch.dtype, group: Any) -> None:
     """The totals become views of the bucket, each 16-byte aligned, and autograd's tensors are let go."""
     lengths = [-(-entry.param.numel() // 4) * 4 for entry, _ in bucket]
     flat = torch.zeros(sum(lengths), dtype=dtype, device=device)

@@ -19,9 +19,7 @@ from fastopt.reference.merging import Merge
 class MultiTaskOptimizer(Optimizer):
     _allows_fewer_losses: ClassVar[bool] = False
 
-    def _set_up_tasks(
-        self, num_tasks: int | None, scaler: Any, process_group: Any, cpu_offload: bool = False
-    ) -> None:
+    def _set_up_tasks(self, num_tasks: int | None, scaler: Any, process_group: Any, cpu_offload: bool = False) -> None:
         tasks = None if num_tasks is None else checks.integer("num_tasks", num_tasks, high=passes.MAX_TASKS)
         self.scaler, self.cpu_offload = scaler, cpu_offload
         self._totals, self._setting = Totals(tasks), Setting(process_group)
@@ -56,14 +54,10 @@ class MultiTaskOptimizer(Optimizer):
             each = passes.checked_losses(losses)
         tasks = self._totals.tasks or checks.integer("the number of losses", len(each), high=passes.MAX_TASKS)
         if len(each) > tasks or (len(each) < tasks and not self._allows_fewer_losses):
-            raise ValueError(
-                f"{self._name} has {tasks} tasks, and was given {len(each)} losses. Pass one per task."
-            )
+            raise ValueError(f"{self._name} has {tasks} tasks, and was given {len(each)} losses. Pass one per task.")
         roots = {task: root for task, root in enumerate(passes.roots_of(losses, each)) if root is not None}
         if not roots:
-            raise RuntimeError(
-                "None of the losses requires a gradient. Compute them outside torch.no_grad()."
-            )
+            raise RuntimeError("None of the losses requires a gradient. Compute them outside torch.no_grad().")
         managed = self._listing()[0]
         for param in managed:
             checks.not_flattened(self._name, param)
@@ -89,12 +83,7 @@ class MultiTaskOptimizer(Optimizer):
         return grad.layout == torch.strided and grad.dtype in self._dtypes
 
     def _differentiate(
-        self,
-        roots: dict[int, Any],
-        losses: list[Tensor],
-        managed: list[Tensor],
-        scale: Tensor | None,
-        keep: bool,
+        self, roots: dict[int, Any], losses: list[Tensor], managed: list[Tensor], scale: Tensor | None, keep: bool
     ) -> dict[int, dict[Tensor, Tensor]]:
         survey = graph.survey(map(passes.edge_of, roots.values()))
         if survey.compiled_outputs and self._averages_over_tasks:
@@ -120,9 +109,7 @@ class MultiTaskOptimizer(Optimizer):
 
     def _stored(self, grad: Tensor) -> Tensor:
         if self.cpu_offload and sharding.is_sharded_type(grad) and not sharding.local(grad).is_cpu:
-            raise RuntimeError(
-                "cpu_offload does not move DTensor gradients. Use FSDP's CPUOffloadPolicy instead."
-            )
+            raise RuntimeError("cpu_offload does not move DTensor gradients. Use FSDP's CPUOffloadPolicy instead.")
         return grad.cpu() if self.cpu_offload and not grad.is_cpu else grad
 
     @torch._disable_dynamo
@@ -138,9 +125,7 @@ class MultiTaskOptimizer(Optimizer):
         with torch.no_grad():
             if self.cpu_offload:
                 for entry in totals.entries.values():
-                    entry.grads = [
-                        None if grad is None else grad.to(entry.param.device) for grad in entry.grads
-                    ]
+                    entry.grads = [None if grad is None else grad.to(entry.param.device) for grad in entry.grads]
             if self._setting.averages:
                 known = list(dict.fromkeys([*managed, *self._setting.replicated]))
                 averaging.average(totals, known, self._setting.group)
@@ -170,15 +155,11 @@ class MultiTaskOptimizer(Optimizer):
 
     def _merge(self, plan: Plan, merge: Merge) -> None:
         merges = self._for_parts(plan, merge)
-        own = [
-            part.function("merging", "statistics")(part.batch, each) for part, each in zip(plan.parts, merges)
-        ]
+        own = [part.function("merging", "statistics")(part.batch, each) for part, each in zip(plan.parts, merges)]
         total = plan.total(dict(enumerate(own)))
         sums = [total.to(each) for each in own]
         for part, *arguments in zip(plan.parts, merges, sums, self._weights(plan, merges, sums)):
             part.function("merging", "combine")(part.batch, *arguments)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {
-            "_totals": Totals(self._totals.tasks)
-        }  # pending ones go as `.grad` does
+        return super().__getstate__() | {"_totals": Totals(self._totals.tasks)}  # pending ones go as `.grad` does

@@ -26,9 +26,7 @@ class _Running:
 
 
 def _inner(name: str) -> Any:
-    return property(
-        lambda self: getattr(self.optimizer, name), lambda self, new: setattr(self.optimizer, name, new)
-    )
+    return property(lambda self: getattr(self.optimizer, name), lambda self, new: setattr(self.optimizer, name, new))
 
 
 class GradVac(MultiTaskOptimizer):
@@ -56,23 +54,14 @@ class GradVac(MultiTaskOptimizer):
         backend: str = "auto",
     ) -> None:
         if not isinstance(optimizer, torch.optim.Optimizer):
-            raise TypeError(
-                f"{self._name} wraps an optimizer, such as torch.optim.AdamW(params), not {optimizer!r}."
-            )
+            raise TypeError(f"{self._name} wraps an optimizer, such as torch.optim.AdamW(params), not {optimizer!r}.")
         self.optimizer = optimizer
-        self.beta, self.reduction, self.group_by, self.target_update = (
-            beta,
-            reduction,
-            group_by,
-            target_update,
-        )
+        self.beta, self.reduction, self.group_by, self.target_update = (beta, reduction, group_by, target_update)
         self._set_up(backend, compensate=False)
         self._set_up_tasks(checks.integer("num_tasks", num_tasks), scaler, process_group, cpu_offload)
         self._describe(num_tasks, 0)
         self.__setstate__({})  # sets up the hooks; `Optimizer.__init__` would replace the groups
-        self._running = _Running(
-            torch.zeros(0), torch.zeros((), dtype=torch.int64), checks.integer("seed", seed, 0)
-        )
+        self._running = _Running(torch.zeros(0), torch.zeros((), dtype=torch.int64), checks.integer("seed", seed, 0))
         self._running.targets = torch.zeros(self._target_shape())
         self._fit_running()
 
@@ -133,11 +122,7 @@ class GradVac(MultiTaskOptimizer):
 
     def _target_shape(self) -> tuple[int, ...]:
         tasks = self.num_tasks or 0
-        return (
-            (tasks, tasks)
-            if self.group_by == "model"
-            else (self._vectors(self._listing()[1])[1], tasks, tasks)
-        )
+        return (tasks, tasks) if self.group_by == "model" else (self._vectors(self._listing()[1])[1], tasks, tasks)
 
     def _fit_running(self, device: torch.device | None = None) -> None:
         """Follow the model to its device and dtype, and give new groups or tensors targets of zero."""
@@ -159,9 +144,7 @@ class GradVac(MultiTaskOptimizer):
 
     def _weights(self, plan: Plan, merges: list[Merge], sums: list[Tensor]) -> list[Tensor]:
         running, always = self._running, self.target_update == "always"
-        vaccine = Vaccine(
-            running.targets, running.merges, running.seed % (2**32 - 5), float(self.beta), always
-        )
+        vaccine = Vaccine(running.targets, running.merges, running.seed % (2**32 - 5), float(self.beta), always)
         weights = plan.parts[0].function("gradvac")(plan.parts[0].batch, merges[0], vaccine, sums[0])
         return [weights.to(each) for each in sums]
 
@@ -204,9 +187,7 @@ class GradVac(MultiTaskOptimizer):
     def _check_targets(self, targets: Tensor) -> None:
         if targets.shape != self.rho_T.shape:
             shapes = f"{tuple(targets.shape)}, not {tuple(self.rho_T.shape)}"
-            raise checkpoint.refuse(
-                self._name, f"its rho_T has the shape {shapes}; match num_tasks and group_by"
-            )
+            raise checkpoint.refuse(self._name, f"its rho_T has the shape {shapes}; match num_tasks and group_by")
 
 
 class PCGrad(GradVac):

@@ -71,15 +71,10 @@ class MetaBalance(MultiTaskOptimizer):
 
     def _for_parts(self, plan: Plan, merge: Merge) -> list[Merge]:
         scale = self._totals.scale
-        return [
-            merge if scale is None else merge._replace(scale=scale.to(part.batch.device))
-            for part in plan.parts
-        ]
+        return [merge if scale is None else merge._replace(scale=scale.to(part.batch.device)) for part in plan.parts]
 
     def _weights(self, plan: Plan, merges: list[Merge], sums: list[Tensor]) -> list[Tensor]:
-        return [
-            part.function("metabalance")(part.batch, *own) for part, *own in zip(plan.parts, merges, sums)
-        ]
+        return [part.function("metabalance")(part.batch, *own) for part, *own in zip(plan.parts, merges, sums)]
 
     def _own_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         state_dict["param_groups"][0]["num_tasks"] = self.num_tasks
@@ -94,9 +89,7 @@ class MetaBalance(MultiTaskOptimizer):
         }
         saved = next((len(state["norms"]) for state in states.values() if "norms" in state), None)
         if groups[0].pop("num_tasks", None) and saved is None:
-            problem = (
-                "its norms are missing; torch.distributed.checkpoint loads them only if num_tasks is passed"
-            )
+            problem = "its norms are missing; torch.distributed.checkpoint loads them only if num_tasks is passed"
             raise checkpoint.refuse(self._name, problem)
         before = self._totals.tasks
         self._totals.tasks = before or saved

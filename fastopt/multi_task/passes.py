@@ -19,31 +19,21 @@ def checked_losses(losses: Any) -> list[Tensor]:
                 f"Pass one loss per task, in a sequence or a 1-D tensor, not the shape {tuple(losses.shape)}."
             )
     elif isinstance(losses, dict) or not hasattr(losses, "__iter__"):
-        raise ValueError(
-            f"Pass one loss per task, in a sequence or a 1-D tensor, not a {type(losses).__name__}."
-        )
+        raise ValueError(f"Pass one loss per task, in a sequence or a 1-D tensor, not a {type(losses).__name__}.")
     each = list(losses)
     for task, loss in enumerate(each):
         if not isinstance(loss, Tensor) or loss.numel() != 1:
-            found = (
-                f"has the shape {tuple(loss.shape)}"
-                if isinstance(loss, Tensor)
-                else f"is a {type(loss).__name__}"
-            )
-            raise ValueError(
-                f"Each loss must be a scalar tensor, but loss {task} {found}. Reduce it, as with mean()."
-            )
+            found = f"has the shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"is a {type(loss).__name__}"
+            raise ValueError(f"Each loss must be a scalar tensor, but loss {task} {found}. Reduce it, as with mean().")
     return each
 
 
 def roots_of(losses: Any, each: list[Tensor]) -> list[Any]:
     """Where each task's pass starts, or None for a loss that is a constant."""
-    if isinstance(losses, Tensor) and type(losses.grad_fn).__name__ == "StackBackward0":
+    stack: Any = getattr(losses, "grad_fn", None)
+    if type(stack).__name__ == "StackBackward0":
         # Through the stack, each pass would send zeros into the other tasks' heads, as if it reached them.
-        return [
-            None if node is None else GradientEdge(node, output)
-            for node, output in losses.grad_fn.next_functions
-        ]  # type: ignore[union-attr]
+        return [None if node is None else GradientEdge(node, output) for node, output in stack.next_functions]
     return [loss if loss.requires_grad else None for loss in each]
 
 
@@ -64,9 +54,7 @@ def check_heads_are_told_apart(roots: Sequence[Any], whole: graph.Survey) -> Non
             )
 
 
-def one_pass(
-    root: Any, seed: Tensor, leaves: Sequence[Tensor], whole: bool, keep: bool
-) -> dict[Tensor, Tensor]:
+def one_pass(root: Any, seed: Tensor, leaves: Sequence[Tensor], whole: bool, keep: bool) -> dict[Tensor, Tensor]:
     """One task's gradients, inside `gradients.set_aside`. A `whole` backward pass also fires wrappers' hooks."""
     found: dict[Tensor, Tensor] = {}
     try:

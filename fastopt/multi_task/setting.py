@@ -31,9 +31,7 @@ class Setting:
     def averages(self) -> bool:
         return self._handle is not None and sharding.is_distributed() and dist.get_world_size(self.group) > 1
 
-    def needs_whole_passes(
-        self, managed: Sequence[Tensor], leaves: Sequence[Tensor], reentrant: bool
-    ) -> bool:
+    def needs_whole_passes(self, managed: Sequence[Tensor], leaves: Sequence[Tensor], reentrant: bool) -> bool:
         """Whether `autograd.grad` would miss gradients here. Raises where a backward pass would be wrong too."""
         if not sharding.is_distributed():
             return reentrant

@@ -58,14 +58,10 @@ class Block:
     def blended(self, statistics: list[Tensor], group: dict[str, Any]) -> Running:
         """The running curvature after this batch, which does not enter if it is not finite."""
         beta, l2_reg = float(group["ema_decay"]), float(group["l2_reg"])
-        old = self.running or Running(
-            self.zeros(), None, statistics[0].new_zeros((), dtype=torch.bool), l2_reg
-        )
+        old = self.running or Running(self.zeros(), None, statistics[0].new_zeros((), dtype=torch.bool), l2_reg)
         finite = torch.stack([statistic.sum() for statistic in statistics]).isfinite().all()
         weight = torch.where(old.started, beta, torch.ones_like(finite, dtype=statistics[0].dtype)) * finite
-        averages = [
-            average.lerp(new.nan_to_num(0, 0, 0), weight) for average, new in zip(old.averages, statistics)
-        ]
+        averages = [average.lerp(new.nan_to_num(0, 0, 0), weight) for average, new in zip(old.averages, statistics)]
         maxima = old.maxima
         if group["use_max_ema"] and isinstance(self.shape, Diag):
             maxima = list(map(torch.maximum, maxima or averages, averages))
@@ -82,11 +78,7 @@ class Block:
             "average": by_index(running.averages),
             "inverse": by_index(self.inverse or self.zeros()),
         }
-        return (
-            saved | {"maximum": by_index(running.maxima or self.zeros())}
-            if isinstance(self.shape, Diag)
-            else saved
-        )
+        return saved | {"maximum": by_index(running.maxima or self.zeros())} if isinstance(self.shape, Diag) else saved
 
     def read(self, saved: dict[str, Any]) -> tuple[Running | None, list[Tensor] | None]:
         """Copies of what `saved` holds. Raises `ValueError` if that is of another shape."""
@@ -102,10 +94,7 @@ class Block:
 def divisors(running: Running, group: dict[str, Any]) -> list[Tensor]:
     """Diag's V + λ. Where that is zero there is no curvature to go by, and P is the identity."""
     values = running.maxima if group["use_max_ema"] and running.maxima else running.averages
-    damped = [
-        (v.sqrt() if group["use_sqrt_ema"] else v) + (float(group["damping"]) + running.l2_reg)
-        for v in values
-    ]
+    damped = [(v.sqrt() if group["use_sqrt_ema"] else v) + (float(group["damping"]) + running.l2_reg) for v in values]
     return [divisor.masked_fill_(divisor == 0, 1) for divisor in damped]
 
 

@@ -18,11 +18,7 @@ from fastopt.second_order.shapes import Call, Roles
 
 
 def full_precision(device: torch.device) -> AbstractContextManager:
-    return (
-        torch.autocast(device.type, enabled=False)
-        if torch.amp.is_autocast_available(device.type)
-        else nullcontext()
-    )
+    return torch.autocast(device.type, enabled=False) if torch.amp.is_autocast_available(device.type) else nullcontext()
 
 
 @dataclass(eq=False)
@@ -124,9 +120,7 @@ class Recorder:
     def tap(self, index: int, module: nn.Module, x: Tensor, output: Any) -> Tensor | None:
         block = self.blocks[index]
         if module is not block.module or block.kind is None:
-            raise RuntimeError(
-                "A replica of the model was called, as under nn.DataParallel. Use torchrun instead."
-            )
+            raise RuntimeError("A replica of the model was called, as under nn.DataParallel. Use torchrun instead.")
         roles = [getattr(module, name) for name in block.names]
         if not any(param.requires_grad for param in roles):
             return None
@@ -139,13 +133,9 @@ class Recorder:
             self._sizes.add(len(block.kind.batched(module, output.detach())))
         if not (torch.is_grad_enabled() and output.requires_grad):
             return None
-        safe = (
-            layers.is_stock(module) and roles[0].requires_grad and x.dtype == output.dtype == roles[0].dtype
-        )
+        safe = layers.is_stock(module) and roles[0].requires_grad and x.dtype == output.dtype == roles[0].dtype
         x = x.detach() if safe and block.kind.saves_input(module, x) else x.detach().clone()
-        return _Tap.apply(
-            output, x, self._anchor, _Site(weakref.ref(self), block, self._batch, module.training)
-        )
+        return _Tap.apply(output, x, self._anchor, _Site(weakref.ref(self), block, self._batch, module.training))
 
     def record(self, site: _Site, x: Tensor, g: Tensor) -> None:
         block, module, kind = site.block, site.block.module, site.block.kind
@@ -154,9 +144,7 @@ class Recorder:
         tally = self._tallies.get(block)
         if tally is None or tally.batch != site.batch or tally.finished or site in tally.seen:
             params = {name: getattr(module, name) for name in block.names}
-            tally = self._tallies[block] = _Tally(
-                site.batch, {n: p for n, p in params.items() if p.requires_grad}
-            )
+            tally = self._tallies[block] = _Tally(site.batch, {n: p for n, p in params.items() if p.requires_grad})
             earlier = self._in_grad.get(block, site.batch) != site.batch
             self.accumulated = earlier and any(param.grad is not None for param in params.values())
             self._in_grad[block] = site.batch
@@ -207,9 +195,7 @@ class Recorder:
                 seed = (seed if scale is None else seed * scale.to(seed.device)).to(output.dtype)
                 self._weights = weights
                 if survey.reentrant:
-                    with gradients.set_aside(
-                        list(dict.fromkeys([*survey.leaves, *self._model.parameters()]))
-                    ):
+                    with gradients.set_aside(list(dict.fromkeys([*survey.leaves, *self._model.parameters()]))):
                         output.backward(seed, retain_graph=True)
                 else:
                     torch.autograd.grad(output, self._anchor, seed, retain_graph=True, allow_unused=True)
@@ -224,11 +210,7 @@ class Recorder:
         found = {}
         for block, tally in self._tallies.items():
             self._add_waiting(block, tally)
-            if (
-                tally.statistics is not None
-                and block.shape is not None
-                and tally.roles.keys() == block.roles.keys()
-            ):
+            if tally.statistics is not None and block.shape is not None and tally.roles.keys() == block.roles.keys():
                 if not tally.finished:
                     block.shape.finish(tally.statistics)
                     tally.finished = True

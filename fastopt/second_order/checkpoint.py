@@ -54,18 +54,15 @@ def parsed(optimizer: Any, state_dict: dict[str, Any]) -> tuple[dict[str, Any], 
     checkpoint.check_groups(name, optimizer.param_groups, state_dict)
     groups = [dict(group) for group in state_dict["param_groups"]]
     if PROGRESS not in groups[0]:
-        raise checkpoint.refuse(
-            name, "it is not one of fastopt's second-order optimizers'; torchsso's are not read"
-        )
+        raise checkpoint.refuse(name, "it is not one of fastopt's second-order optimizers'; torchsso's are not read")
     saved = groups[0].pop(PROGRESS)
     if saved["calls"] and (tuple(saved["place"]) != optimizer._place() or "sums" not in saved):
-        raise checkpoint.refuse(
-            name, "it was saved part-way through a cycle, by another rank or number of ranks"
-        )
+        raise checkpoint.refuse(name, "it was saved part-way through a cycle, by another rank or number of ranks")
     if saved["calls"] >= optimizer.acc_steps:
         raise checkpoint.refuse(name, f"it is {saved['calls']} calls into a cycle; match its acc_steps")
 
-    states, curvatures = {}, {}
+    states: dict[Any, dict[str, Any]] = {}
+    curvatures = {}
     for block, group, own in list(zip(optimizer._blocks, groups, optimizer.param_groups))[optimizer._owned()]:
         found = {key: dict(state) for key in group["params"] if (state := state_dict["state"].get(key))}
         if saved["place"][1] > 1 and not found and any(param.requires_grad for param in own["params"]):

@@ -48,15 +48,11 @@ class Sums:
             "has_grad": tuple(param in self.grads for param in params),
             "has_statistics": tuple(block in self.statistics for block in blocks),
             "grads": by_index([self.grads[p] if p in self.grads else blank(p).zero_() for p in params]),
-            "statistics": {
-                str(i): by_index(self.statistics.get(b) or b.zeros()) for i, b in enumerate(blocks)
-            },
+            "statistics": {str(i): by_index(self.statistics.get(b) or b.zeros()) for i, b in enumerate(blocks)},
         }
 
     @classmethod
-    def read(
-        cls, calls: int, saved: dict[str, Any], params: Sequence[Tensor], blocks: Sequence[Block]
-    ) -> "Sums":
+    def read(cls, calls: int, saved: dict[str, Any], params: Sequence[Tensor], blocks: Sequence[Block]) -> "Sums":
         grads = zip(params, fitted(saved["grads"], list(map(blank, params))), saved["has_grad"])
         statistics = {
             block: fitted(saved["statistics"][str(index)], block.zeros())

@@ -38,9 +38,7 @@ class DistributedSecondOrderOptimizer(SecondOrderOptimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if len(self.param_groups) >= len(self._blocks) and self._progress.updates:
-            raise RuntimeError(
-                "A new group would move layers to other ranks. Add it before the first update."
-            )
+            raise RuntimeError("A new group would move layers to other ranks. Add it before the first update.")
         super().add_param_group(param_group)
 
     def full_state_dict(self) -> dict[str, Any]:
@@ -49,9 +47,7 @@ class DistributedSecondOrderOptimizer(SecondOrderOptimizer):
             raise RuntimeError("full_state_dict() needs a finished cycle. Call it when is_updated() is true.")
         full = tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), self.state_dict())
         shares: list[Any] = [None] * self._place()[1]
-        dist.all_gather_object(
-            shares, (full["state"], full["param_groups"][self._owned()]), group=self._handle.group
-        )
+        dist.all_gather_object(shares, (full["state"], full["param_groups"][self._owned()]), group=self._handle.group)
         full["state"] = {key: state for states, _ in shares for key, state in states.items()}
         full["param_groups"] = [group for _, groups in shares for group in groups]
         full["param_groups"][0][checkpoint.PROGRESS]["place"] = (0, 1)
@@ -74,15 +70,13 @@ class DistributedSecondOrderOptimizer(SecondOrderOptimizer):
         self._check_parameters(self.model.parameters())
 
     def _runs(self) -> list[exchange.Run]:
-        layers = [
-            (b, [p for p in g["params"] if p.requires_grad]) for b, g in zip(self._blocks, self.param_groups)
-        ]
+        layers = [(b, [p for p in g["params"] if p.requires_grad]) for b, g in zip(self._blocks, self.param_groups)]
         return [layers[self._run_of(rank)] for rank in range(self._place()[1])]
 
     def _carrier(self, working: bool) -> Tensor:
         """An empty tensor of the device and dtype that a message travels in."""
         params = [param for param in self._listing()[0] if param.is_floating_point()]
-        dtype = functools.reduce(torch.promote_types, (param.dtype for param in params))
+        dtype = functools.reduce(torch.promote_types, {param.dtype for param in params})
         return params[0].new_empty(0, dtype=working_dtype(dtype) if working else dtype)
 
     def _gathered(self, sums: Sums, overflow: Tensor | None) -> tuple[Sums, Tensor | None]:

@@ -26,12 +26,8 @@ def reduce_to_owners(
     have.update(sums.statistics)
     segments = []
     for owner, run in enumerate(runs):
-        items: dict[Any, list[Tensor]] = {
-            p: have.get(p) or [blank(p).zero_()] for _, params in run for p in params
-        }
-        items.update(
-            (b, have.get(b) or b.zeros()) for b, params in run if with_statistics and params and b.roles
-        )
+        items: dict[Any, list[Tensor]] = {p: have.get(p) or [blank(p).zero_()] for _, params in run for p in params}
+        items.update((b, have.get(b) or b.zeros()) for b, params in run if with_statistics and params and b.roles)
         tensors = [tensor for each in items.values() for tensor in each]
         segment = like.new_empty(1 + len(items) + sum(map(Tensor.numel, tensors)))
         flags = segment[: 1 + len(items)].fill_(1)
@@ -46,14 +42,10 @@ def reduce_to_owners(
 
     received = torch.empty_like(segments[rank])
     dist.reduce_scatter(received, segments, group=group)
-    means = {
-        key: [blank(key)] if isinstance(key, Tensor) else list(map(torch.empty_like, own[key])) for key in own
-    }
+    means = {key: [blank(key)] if isinstance(key, Tensor) else list(map(torch.empty_like, own[key])) for key in own}
     tensors = [tensor for each in means.values() for tensor in each]
     _copy(tensors, _views(received[1 + len(own) :], tensors))
-    if any(
-        key not in have for key in own
-    ):  # only then must the host wait, to learn whether another rank has it
+    if any(key not in have for key in own):  # only then must the host wait, to learn whether another rank has it
         means = {key: means[key] for key, flag in zip(own, received[1 : 1 + len(own)].tolist()) if flag > 0}
     grads = {key: each[0] for key, each in means.items() if isinstance(key, Tensor)}
     statistics = {key: each for key, each in means.items() if isinstance(key, Block)}
@@ -75,9 +67,7 @@ def share_parameters(runs: Sequence[Run], like: Tensor, group: Any) -> None:
 
 def _views(flat: Tensor, tensors: list[Tensor]) -> list[Tensor]:
     sizes = list(map(Tensor.numel, tensors))
-    return [
-        piece.view(tensor.shape) for piece, tensor in zip(flat[: sum(sizes)].split(sizes or [0]), tensors)
-    ]
+    return [piece.view(tensor.shape) for piece, tensor in zip(flat[: sum(sizes)].split(sizes or [0]), tensors)]
 
 
 def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:

@@ -22,7 +22,7 @@ def invert(problems: Sequence[Damped]) -> list[tuple[Tensor, Tensor]]:
     alike: dict[tuple, list[int]] = {}
     for index, (matrix, _) in enumerate(problems):
         alike.setdefault((len(matrix), matrix.dtype, matrix.device), []).append(index)
-    results = {}
+    results: dict[int, tuple[Tensor, Tensor]] = {}
     for (size, *_), indices in alike.items():
         count = max(1, _STACK_ELEMENTS // size**2)
         for start in range(0, len(indices), count):

@@ -34,9 +34,7 @@ def get_closure_for_fisher(
         optimizer.zero_grad()
         logits = model(data)
         if not isinstance(logits, Tensor) or logits.dim() != 2:
-            raise ValueError(
-                "The Fisher closure needs a model that returns logits of the shape [samples, classes]."
-            )
+            raise ValueError("The Fisher closure needs a model that returns logits of the shape [samples, classes].")
         loss = F.cross_entropy(logits, target)
         scaled = loss if optimizer.scaler is None else optimizer.scaler.scale(loss)
         passes = _passes(logits.detach(), None if approx_type is None else num_mc)

@@ -12,9 +12,7 @@ _ADVICE = "With curv_type='Hessian', the closure must call loss.backward(create_
 
 
 def loss_and_output(result: Any, grads: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
-    if not (
-        isinstance(result, tuple | list) and len(result) == 2 and all(isinstance(t, Tensor) for t in result)
-    ):
+    if not (isinstance(result, tuple | list) and len(result) == 2 and all(isinstance(t, Tensor) for t in result)):
         raise RuntimeError(f"{_ADVICE}; it returned a {type(result).__name__}.")
     loss, output = result
     if not (loss.numel() == 1 and output.dim() > 0 and loss.requires_grad and output.requires_grad):

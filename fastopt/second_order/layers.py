@@ -64,9 +64,7 @@ class _BatchNorm(_ChannelsFirst):
     def prepared(self, module: Any, x: Tensor, training: bool) -> Tensor:
         if training or module.running_mean is None:
             return F.batch_norm(x, None, None, training=True, eps=module.eps)
-        return F.batch_norm(
-            x, module.running_mean.to(x.dtype), module.running_var.to(x.dtype), eps=module.eps
-        )
+        return F.batch_norm(x, module.running_mean.to(x.dtype), module.running_var.to(x.dtype), eps=module.eps)
 
 
 class _GroupNorm(_ChannelsFirst):

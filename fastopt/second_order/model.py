@@ -18,22 +18,19 @@ def blocks_of(
     """A block for each module that has parameters of its own. A tied parameter goes to the first."""
     for name, shape in curv_shapes.items():
         if not isinstance(name, str):
-            raise ValueError(
-                f"Invalid curv_shapes key: {name!r}; curv_shapes must map class names such as 'Linear'"
-            )
+            raise ValueError(f"Invalid curv_shapes key: {name!r}; curv_shapes must map class names such as 'Linear'")
         checks.choice(f"curv_shapes[{name!r}]", shape, SHAPES)
     skipped = _skipped_modules(model, skip_layers)
     owners = Counter(param for module in model.modules() for param in module.parameters(recurse=False))
-    blocks, plain, taken = [], [], set()
+    blocks, plain = [], []
+    taken: set[Tensor] = set()
     for name, module in model.named_modules():
         own = dict(sorted(module.named_parameters(recurse=False), key=lambda item: item[0] != "weight"))
         free = {role: param for role, param in own.items() if param not in taken}
         taken.update(free.values())
         block = Block(name or type(module).__name__, module, list(free))
         if own and module not in skipped:
-            reason = _choose_curvature(
-                block, module, own, any(owners[p] > 1 for p in own.values()), curv_shapes
-            )
+            reason = _choose_curvature(block, module, own, any(owners[p] > 1 for p in own.values()), curv_shapes)
             if reason and any(param.requires_grad for param in own.values()):
                 plain.append(f"{block.name} ({reason})")
         if free:
@@ -58,9 +55,7 @@ def _choose_curvature(
         return f"a grouped {label}" if isinstance(module, nn.Conv2d) else label
     shape = SHAPES[curv_shapes[listed] if listed else ""]
     if kind.elementwise and isinstance(shape, Kron):
-        raise ValueError(
-            f"Layer {block.name!r} is a {label}, which has no Kronecker factors. Use 'Diag' for it."
-        )
+        raise ValueError(f"Layer {block.name!r} is a {label}, which has no Kronecker factors. Use 'Diag' for it.")
     if kind.opt_in and listed is None:
         return f"{label} is not in curv_shapes"
     if tied:
@@ -80,14 +75,10 @@ def _skipped_modules(model: nn.Module, skip_layers: Collection[str | type]) -> s
     skipped: set[nn.Module] = set()
     for entry in [skip_layers] if isinstance(skip_layers, str | type) else skip_layers:
         if isinstance(entry, type):
-            matches = [module for _, module in named if isinstance(module, entry)]
+            matches = [module for _, module in named if issubclass(type(module), entry)]
         else:
-            matches = [
-                m for name, m in named if entry in (name, name.removeprefix("module."), type(m).__name__)
-            ]
+            matches = [m for name, m in named if entry in (name, name.removeprefix("module."), type(m).__name__)]
             if not matches:
-                raise ValueError(
-                    f"Invalid skip_layers entry: {entry!r}; it must be a class, or name a module"
-                )
+                raise ValueError(f"Invalid skip_layers entry: {entry!r}; it must be a class, or name a module")
         skipped.update(inner for module in matches for inner in module.modules())
     return skipped

@@ -90,19 +90,12 @@ class SecondOrderOptimizer(Optimizer):
         self._check_parameters(model.parameters())
         found = blocks_of(model, curv_shapes or {}, skip_layers)
         self._blocks = [block for block, _ in found]
-        unregularised = (
-            {"l2_reg": 0.0, "weight_decay": 0.0, "normalizing_weights": False} if non_reg_for_bn else {}
-        )
-        groups = [
-            {"params": params} | (unregularised if layers.is_batch_norm(b.module) else {})
-            for b, params in found
-        ]
+        unregularised = {"l2_reg": 0.0, "weight_decay": 0.0, "normalizing_weights": False} if non_reg_for_bn else {}
+        groups = [{"params": params} | (unregularised if layers.is_batch_norm(b.module) else {}) for b, params in found]
         super().__init__(groups, defaults, backend, compensate)
-        if defaults["use_max_ema"] or defaults["use_sqrt_ema"]:
-            if any(isinstance(block.shape, MatrixShape) for block in self._blocks):
-                self._warn_once(
-                    "use_max_ema and use_sqrt_ema act on Diag only; Kron and full blocks ignore them."
-                )
+        has_matrices = any(isinstance(block.shape, MatrixShape) for block in self._blocks)
+        if has_matrices and (defaults["use_max_ema"] or defaults["use_sqrt_ema"]):
+            self._warn_once("use_max_ema and use_sqrt_ema act on Diag only; Kron and full blocks ignore them.")
         self._attach()
 
     def _attach(self) -> None:
@@ -192,9 +185,7 @@ class SecondOrderOptimizer(Optimizer):
                 "loss in the closure, and call optimizer.step(closure)."
             )
         if not self._recorder.close.alive:
-            raise RuntimeError(
-                f"This {self._name} has been closed. Build a new one, and load its state_dict()."
-            )
+            raise RuntimeError(f"This {self._name} has been closed. Build a new one, and load its state_dict().")
         if not self._recorder.setting_checked:
             self._check_setting()
             self._recorder.setting_checked = True
@@ -215,9 +206,8 @@ class SecondOrderOptimizer(Optimizer):
     def _add_curvature_passes(self, output: Tensor, passes: Iterable[Any], shared_labels: bool) -> None:
         """`passes` is not started on an update that captures nothing."""
         if self._recorder.active:
-            if shared_labels and any(
-                layers.is_batch_norm(b.module) and b.module.training for b in self._blocks[1:]
-            ):  # type: ignore[union-attr]
+            later = [block.module for block in self._blocks[1:] if block.module is not None]
+            if shared_labels and any(layers.is_batch_norm(module) and module.training for module in later):
                 self._warn_once(
                     "A BatchNorm layer in training mode couples the samples, so the exact Fisher and Gauss-Newton "
                     "passes understate the curvature of the layers before it. Use 'Fisher' with approx_type='mc'."
@@ -280,14 +270,8 @@ class SecondOrderOptimizer(Optimizer):
             if any(param in sums.grads for param in group["params"])
         }
         statistics = sums.mean_statistics()
-        uncalled = [
-            b for b in groups if b.shape is not None and self._recorder.active and b not in statistics
-        ]
-        curved = {
-            block: group
-            for block, group in groups.items()
-            if block.shape is not None and block not in uncalled
-        }
+        uncalled = [b for b in groups if b.shape is not None and self._recorder.active and b not in statistics]
+        curved = {block: group for block, group in groups.items() if block.shape is not None and block not in uncalled}
         due = self.update_inv and self._progress.updates % self.inverse_interval == 0
         refresh = Refresh(curved, statistics, due)
 
@@ -350,9 +334,7 @@ class SecondOrderOptimizer(Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         return {
-            key: value
-            for key, value in super().__getstate__().items()
-            if key not in ("_recorder", "_preconditioner")
+            key: value for key, value in super().__getstate__().items() if key not in ("_recorder", "_preconditioner")
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -14,18 +14,14 @@ class Preconditioner:
     def __init__(self) -> None:
         self._stacks: dict[tuple, tuple[list[list[Tensor]], list[Tensor]]] = {}
 
-    def apply(
-        self, directions: Mapping[Block, list[Tensor | None]], with_products: bool
-    ) -> dict[Block, Tensor]:
+    def apply(self, directions: Mapping[Block, list[Tensor | None]], with_products: bool) -> dict[Block, Tensor]:
         """d ← P(d) for each block's roles, where None is zero. On request, it returns each ⟨P(d), d⟩."""
         alike: dict[tuple, list[Block]] = {}
         for block in directions:
             assert block.inverse is not None
             first = block.inverse[0]
-            alike.setdefault((block.shape, first.dtype, first.device, *map(len, block.inverse)), []).append(
-                block
-            )
-        products = {}
+            alike.setdefault((block.shape, first.dtype, first.device, *map(len, block.inverse)), []).append(block)
+        products: dict[Block, Tensor] = {}
         for key, blocks in alike.items():
             shape: MatrixShape = key[0]
             inverses = self._stacked(key, blocks)
@@ -38,7 +34,7 @@ class Preconditioner:
             after = shape.apply(inverses, before)
             torch._foreach_copy_(present, _places(shape, blocks, after, own))
             if with_products:
-                products.update(zip(blocks, torch.linalg.vecdot(before.flatten(1), after.flatten(1))))
+                products.update(zip(blocks, before.flatten(1)[:, None].bmm(after.flatten(1)[..., None]).view(-1)))
         return products
 
     def _stacked(self, key: tuple, blocks: list[Block]) -> list[Tensor]:
@@ -54,8 +50,6 @@ class Preconditioner:
         return stacks
 
 
-def _places(
-    shape: MatrixShape, blocks: list[Block], stack: Tensor, directions: list[Tensor | None]
-) -> list[Tensor]:
+def _places(shape: MatrixShape, blocks: list[Block], stack: Tensor, directions: list[Tensor | None]) -> list[Tensor]:
     views = [view for block, matrix in zip(blocks, stack) for view in shape.places(block.roles, matrix)]
     return [view for view, direction in zip(views, directions) if direction is not None]

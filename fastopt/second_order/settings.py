@@ -20,22 +20,15 @@ _STAGES = ("raw", "preconditioned")
 
 def curvature_settings(curv_kwargs: dict[str, Any] | None) -> dict[str, Any]:
     if unknown := sorted((curv_kwargs or {}).keys() - CURVATURE_DEFAULTS.keys()):
-        hint = (
-            " approx_type and num_mc go to get_closure_for_fisher."
-            if {"approx_type", "num_mc"} & {*unknown}
-            else ""
-        )
-        raise TypeError(
-            f"curv_kwargs has the unknown keys {unknown}; it takes {list(CURVATURE_DEFAULTS)}.{hint}"
-        )
+        hint = " approx_type and num_mc go to get_closure_for_fisher." if {"approx_type", "num_mc"} & {*unknown} else ""
+        raise TypeError(f"curv_kwargs has the unknown keys {unknown}; it takes {list(CURVATURE_DEFAULTS)}.{hint}")
     return CURVATURE_DEFAULTS | (curv_kwargs or {})
 
 
 def group_settings(group: dict[str, Any], update: int) -> Settings:
     """For the update with this number, from 1. `for_tensor` fills in the last two fields."""
     l2_reg, decay, momentum, _ = (
-        checks.NON_NEGATIVE.check(name, group[name])
-        for name in ("l2_reg", "weight_decay", "momentum", "damping")
+        checks.NON_NEGATIVE.check(name, group[name]) for name in ("l2_reg", "weight_decay", "momentum", "damping")
     )
     alpha, beta = (checks.FRACTION.check(name, group[name]) for name in ("grad_ema_decay", "ema_decay"))
     checks.choice("pi_type", group["pi_type"], ("tracenorm",))
@@ -47,19 +40,13 @@ def group_settings(group: dict[str, Any], update: int) -> Settings:
             checks.Range(1e-15, 1.0, "in (0, 1] with bias_correction").check(name, group[name])
         kappa = 1 - (1 - beta) ** update
         correction = (math.sqrt(kappa) if group["use_sqrt_ema"] else kappa) / (1 - (1 - alpha) ** update)
-    types = [
-        checks.choice(name, group[name], _STAGES) for name in ("momentum_type", "grad_ema_type", "lars_type")
-    ]
+    types = [checks.choice(name, group[name], _STAGES) for name in ("momentum_type", "grad_ema_type", "lars_type")]
     on, off = (momentum, alpha, bool(group["lars"])), (0.0, 1.0, False)
     raw, later = ([a if own == stage else b for own, a, b in zip(types, on, off)] for stage in _STAGES)
-    return Settings._make(
-        [checks.learning_rate(group["lr"]), l2_reg, *raw, decay, *later, correction, 0.0, False]
-    )
+    return Settings._make([checks.learning_rate(group["lr"]), l2_reg, *raw, decay, *later, correction, 0.0, False])
 
 
-def for_tensor(
-    settings: Settings, group: dict[str, Any], role: str, param: Tensor, by_matrix: bool
-) -> Settings:
+def for_tensor(settings: Settings, group: dict[str, Any], role: str, param: Tensor, by_matrix: bool) -> Settings:
     target_norm = 0.0
     if group["normalizing_weights"] and role == "weight":
         target_norm = float(group["weight_scale"] or math.sqrt(2 * (len(param) if param.dim() else 1)))

@@ -72,9 +72,7 @@ def _per_sample_gradients(roles: Roles, calls: Sequence[Call]) -> Iterator[list[
                 if role == "bias":
                     part = g.sum(1)
                 else:
-                    part = (
-                        (g * call.inputs(span)).sum(1) if call.kind.elementwise else g.mT @ call.inputs(span)
-                    )
+                    part = (g * call.inputs(span)).sum(1) if call.kind.elementwise else g.mT @ call.inputs(span)
                 totals[role] = totals[role].add_(part) if role in totals else part
         yield [total.flatten(1) for total in totals.values()]
 
@@ -84,9 +82,7 @@ def _add_gram(total: Tensor, rows: Tensor, alpha: float) -> None:
     size = rows.shape[1]
     block = max(256, -(-size // 8))
     for start in range(0, size, block):
-        total[start : start + block, start:size].addmm_(
-            rows[:, start : start + block].T, rows[:, start:], alpha=alpha
-        )
+        total[start : start + block, start:size].addmm_(rows[:, start : start + block].T, rows[:, start:], alpha=alpha)
 
 
 def _square(like: Tensor, size: int) -> Tensor:
@@ -116,10 +112,7 @@ class Diag(Shape):
         call = calls[0]
         if len(calls) == 1 and call.positions == 1 and not call.kind.elementwise:
             # D is an outer product, and so is its square.
-            pieces = (
-                (call.outputs(span)[:, 0].square(), call.inputs(span)[:, 0].square())
-                for span in _spans(calls)
-            )
+            pieces = ((call.outputs(span)[:, 0].square(), call.inputs(span)[:, 0].square()) for span in _spans(calls))
             squares = ([g.sum(0) if role == "bias" else g.T @ a for role in roles] for g, a in pieces)
         else:
             squares = ([d.square_().sum(0) for d in piece] for piece in _per_sample_gradients(roles, calls))
@@ -173,7 +166,7 @@ class Full(MatrixShape):
         return [piece.view(param.shape) for piece, param in zip(pieces, roles.values())]
 
     def apply(self, inverses: Sequence[Tensor], matrices: Tensor) -> Tensor:
-        return inverses[0] @ matrices
+        return inverses[0].bmm(matrices)
 
 
 class Kron(MatrixShape):
@@ -210,7 +203,7 @@ class Kron(MatrixShape):
         return [piece.view(param.shape) for piece, param in zip(pieces, roles.values())]
 
     def apply(self, inverses: Sequence[Tensor], matrices: Tensor) -> Tensor:
-        return inverses[1] @ matrices @ inverses[0]
+        return inverses[1].bmm(matrices).bmm(inverses[0])
 
 
 SHAPES: dict[str, Shape] = {"Kron": Kron(), "Diag": Diag(), "": Full()}

@@ -42,13 +42,9 @@ class Update:
                 if (grad := sums.grads.get(param)) is not None:
                     directions[role] = grad if sums.owned else blank(param)
                     params.append(param)
-                    for column, tensor in zip(
-                        given.values(), (directions[role], divisors.get(role), param.grad)
-                    ):
+                    for column, tensor in zip(given.values(), (directions[role], divisors.get(role), param.grad)):
                         column.append(tensor)
-                    tensor_settings.append(
-                        settings.for_tensor(group_settings[block], group, role, param, by_matrix)
-                    )
+                    tensor_settings.append(settings.for_tensor(group_settings[block], group, role, param, by_matrix))
             if by_matrix:
                 self._by_matrix[block] = [directions.get(role) for role in block.roles]
         given["output"] = gradients.outputs(params, given["grad"])
@@ -56,24 +52,15 @@ class Update:
         self._chain = Chain(tensor_settings, factor, sums.owned, None if kl_clip is None else float(kl_clip))
 
     def run(
-        self,
-        plan: Plan,
-        preconditioner: Preconditioner,
-        sum_over_ranks: Callable[[Tensor | None], Tensor | None],
+        self, plan: Plan, preconditioner: Preconditioner, sum_over_ranks: Callable[[Tensor | None], Tensor | None]
     ) -> None:
         chain, clips = self._chain, self._chain.kl_clip is not None
-        chains = [
-            chain._replace(settings=rates_on(part.batch.device, [*chain.settings])) for part in plan.parts
-        ]
-        terms = [
-            part.function("chain", "raw_stage")(part.batch, own) for part, own in zip(plan.parts, chains)
-        ]
+        chains = [chain._replace(settings=rates_on(part.batch.device, [*chain.settings])) for part in plan.parts]
+        terms = [part.function("chain", "raw_stage")(part.batch, own) for part, own in zip(plan.parts, chains)]
         products = preconditioner.apply(self._by_matrix, clips)
         kl_sum = sum_over_ranks(self._kl_sum(terms, products)) if clips else None
         for part, own, term in zip(plan.parts, chains, terms):
-            part.function("chain", "final_stage")(
-                part.batch, own, None if kl_sum is None else kl_sum.to(term)
-            )
+            part.function("chain", "final_stage")(part.batch, own, None if kl_sum is None else kl_sum.to(term))
         torch.autograd.graph.increment_version(self.roster.params)
         gradients.deliver(self.roster.params, self.roster.given["grad"], self.roster.given["output"])
 

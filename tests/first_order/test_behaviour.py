@@ -59,10 +59,7 @@ def test_a_copy_goes_on_alone(cls, duplicate, backend):
 @each(ALGORITHMS)
 def test_groups_equal_separate_optimizers(cls, backend):
     unclipped = {"max_grad_norm": None} if cls is fastopt.Lamb else {}
-    settings = [
-        {"lr": 0.1, "weight_decay": 0.2},
-        {"lr": 0.03, "betas": (0.5, 0.7), "eps": 0.1, "weight_decay": 0.01},
-    ]
+    settings = [{"lr": 0.1, "weight_decay": 0.2}, {"lr": 0.03, "betas": (0.5, 0.7), "eps": 0.1, "weight_decay": 0.01}]
     together, apart = parameters(), parameters()
     joint = cls([{"params": together[:1], **settings[0]}], **unclipped, backend=backend)
     singles = [cls([param], **own, **unclipped, backend=backend) for param, own in zip(apart, settings)]
@@ -106,9 +103,7 @@ def test_a_gradient_that_is_not_finite_shows(cls, dtype, bad, backend):
 
 
 @each(FIRST_ORDER)
-@pytest.mark.parametrize(
-    ("dtype", "split"), [(torch.float32, 0), (torch.float32, 3), (torch.bfloat16, 5)], ids=str
-)
+@pytest.mark.parametrize(("dtype", "split"), [(torch.float32, 0), (torch.float32, 3), (torch.bfloat16, 5)], ids=str)
 def test_a_resumed_run_is_the_unbroken_run(cls, dtype, split, backend):
     params = parameters([(4, 3)], dtype)
     optimizer = cls(params, lr=0.1, weight_decay=0.1, backend=backend)
@@ -166,9 +161,7 @@ def test_missing_settings_stay_and_unknown_keys_are_kept(cls):
 
 @each(ALGORITHMS)
 @pytest.mark.parametrize(
-    "source",
-    [torch.optim.AdamW, torch.optim.SGD, torch.optim.Adamax, *ALGORITHMS],
-    ids=lambda cls: cls.__name__,
+    "source", [torch.optim.AdamW, torch.optim.SGD, torch.optim.Adamax, *ALGORITHMS], ids=lambda cls: cls.__name__
 )
 def test_a_checkpoint_that_does_not_fit_changes_nothing(cls, source):
     params, others = parameters(), parameters([(4, 3), (6,) if source is cls else (5,)])
@@ -287,9 +280,7 @@ def test_the_references_branch_free_form_for_a_gpu_gives_the_same_bits(cls, monk
 def test_the_reference_steps_on_the_meta_device(cls, dtype):
     """Any wait for the device, or tensor left on the CPU, raises there."""
     params = [torch.nn.Parameter(torch.empty(size, dtype=dtype, device="meta")) for size in (3, 20_000)]
-    options = (
-        {"caution": True, "skip_nonfinite": True, "decoupled_decay": True} if cls is fastopt.Lamb else {}
-    )
+    options = {"caution": True, "skip_nonfinite": True, "decoupled_decay": True} if cls is fastopt.Lamb else {}
     optimizer = cls(params, lr=torch.empty((), device="meta"), **options)
     optimizer.grad_scale = optimizer.found_inf = torch.empty((), device="meta")
     train(optimizer, params, 2)

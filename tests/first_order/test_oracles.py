@@ -22,10 +22,7 @@ from tests.support import (
 
 TIMM_FLAGS = ["trust_clip", "always_adapt", "caution", "decoupled_decay", "corrected_weight_decay"]
 TIMM_CASES = [
-    *(
-        {flag: True for flag, on in zip(TIMM_FLAGS, bits) if on}
-        for bits in itertools.product([0, 1], repeat=5)
-    ),
+    *({flag: True for flag, on in zip(TIMM_FLAGS, bits) if on} for bits in itertools.product([0, 1], repeat=5)),
     {"bias_correction": False},
     {"grad_averaging": False, "caution": True},
     {"max_grad_norm": None, "foreach": False},
@@ -82,9 +79,7 @@ def test_l2_mode_adds_the_decay_to_the_clipped_gradient(backend):
     (param,) = parameters([(6,)])
     weight, grad = param.detach().double(), randn(6).double() * 3
     param.grad = grad.float()
-    optimizer = fastopt.FusedLAMB(
-        [param], lr=0.1, eps=0.5, weight_decay=0.2, adam_w_mode=False, backend=backend
-    )
+    optimizer = fastopt.FusedLAMB([param], lr=0.1, eps=0.5, weight_decay=0.2, adam_w_mode=False, backend=backend)
     optimizer.step()
     g = grad / grad.norm() + 0.2 * weight
     u = g / (g.abs() + 0.5)
@@ -159,24 +154,11 @@ def test_a_radam_run_can_move_back():
 def test_a_checkpoint_in_apexs_layout_loads(backend):
     run = golden("checkpoints")[1]
     (group,) = run["state_dict"]["param_groups"]
-    keys = (
-        "lr",
-        "bias_correction",
-        "betas",
-        "eps",
-        "weight_decay",
-        "grad_averaging",
-        "max_grad_norm",
-        "step",
-    )
-    moments = {
-        i: {key: s[key] for key in ("exp_avg", "exp_avg_sq")} for i, s in run["state_dict"]["state"].items()
-    }
+    keys = ("lr", "bias_correction", "betas", "eps", "weight_decay", "grad_averaging", "max_grad_norm", "step")
+    moments = {i: {key: s[key] for key in ("exp_avg", "exp_avg_sq")} for i, s in run["state_dict"]["state"].items()}
     params = clones(run["init"])
     optimizer = fastopt.FusedLAMB(params, max_grad_norm=2.0, backend=backend)
-    optimizer.load_state_dict(
-        {"state": moments, "param_groups": [{key: group[key] for key in (*keys, "params")}]}
-    )
+    optimizer.load_state_dict({"state": moments, "param_groups": [{key: group[key] for key in (*keys, "params")}]})
     apply(optimizer, params, run["grads"])
     assert_close(params, run["final"])
 

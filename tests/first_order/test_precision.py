@@ -125,10 +125,7 @@ def test_float64_stays_float64(name):
 @HALVES
 def test_a_weight_and_its_remainder_hold_a_float32(dtype):
     value = randn(100_000) * 10 ** torch.empty(100_000, device=DEVICE).uniform_(-7, 3)
-    row = {
-        "weight": torch.empty_like(value, dtype=dtype),
-        "remainder": torch.empty_like(value, dtype=torch.int16),
-    }
+    row = {"weight": torch.empty_like(value, dtype=dtype), "remainder": torch.empty_like(value, dtype=torch.int16)}
     write_weight(row, value)
     assert_same(row["weight"], value.to(dtype))
     torch.testing.assert_close(read_weight(row), value, rtol=2**-23, atol=2**-40)

@@ -37,9 +37,7 @@ LAYOUTS = {
 
 
 def plain_run(cls, params, steps, **options):
-    twins = [
-        torch.nn.Parameter(param.detach().clone(memory_format=torch.contiguous_format)) for param in params
-    ]
+    twins = [torch.nn.Parameter(param.detach().clone(memory_format=torch.contiguous_format)) for param in params]
     return train(cls(twins, lr=0.1, backend="reference", **options), twins, steps)
 
 
@@ -114,9 +112,7 @@ def test_parameters_that_share_memory_are_stepped_in_turn(name, backend):
     buffers = []
     for cls, extra in ((original, {"foreach": False}), (getattr(fastopt, name), {"backend": backend})):
         buffers.append(randn(20, seed=0))
-        params = [
-            torch.nn.Parameter(buffers[-1][part]) for part in (slice(5, 20), slice(0, 12), slice(0, 20, 2))
-        ]
+        params = [torch.nn.Parameter(buffers[-1][part]) for part in (slice(5, 20), slice(0, 12), slice(0, 20, 2))]
         train(cls(params, lr=0.1, weight_decay=0.1, **extra), params, 2)
     assert_close(*buffers)
 
@@ -153,14 +149,7 @@ def swap_the_parameter(optimizer, param):
 @each(ALGORITHMS)
 @pytest.mark.parametrize(
     "change",
-    [
-        replace_data,
-        replace_state,
-        replace_state_data,
-        assign_counters_as_ints,
-        share_a_counter,
-        swap_the_parameter,
-    ],
+    [replace_data, replace_state, replace_state_data, assign_counters_as_ints, share_a_counter, swap_the_parameter],
 )
 def test_tensors_may_be_replaced_between_steps(cls, change, backend):
     params = parameters()
@@ -202,11 +191,7 @@ def test_gradients_are_not_written_and_a_parameter_without_one_is_left_alone(cls
     optimizer = cls(params, weight_decay=0.1, backend=backend)
     train(optimizer, params, 1)
     params[0].grad, params[1].grad = None, 100 * randn(5)
-    before = [
-        params[0].detach().clone(),
-        params[1].grad.clone(),
-        optimizer.state[params[0]]["exp_avg"].clone(),
-    ]
+    before = [params[0].detach().clone(), params[1].grad.clone(), optimizer.state[params[0]]["exp_avg"].clone()]
     optimizer.step()
     assert_same([params[0], params[1].grad, optimizer.state[params[0]]["exp_avg"]], before)
 
@@ -250,9 +235,7 @@ def test_kernels_agree_with_the_reference_on_random_problems(seed):
             torch.nn.Parameter(LAYOUTS[layout](randn(size, 2, 1, 1, seed=size, dtype=dtype)))
             for size, dtype, layout, _ in drawn
         ]
-        optimizer = cls(
-            [{"params": params[:1], "lr": 0.01}, {"params": params[1:]}], **options, backend=backend
-        )
+        optimizer = cls([{"params": params[:1], "lr": 0.01}, {"params": params[1:]}], **options, backend=backend)
         for param in params:
             optimizer.state[param]["step"] = 4  # across RAdam's switch
         for step in range(3):
@@ -262,9 +245,7 @@ def test_kernels_agree_with_the_reference_on_random_problems(seed):
             optimizer.step()
         states = [optimizer.state[param] for param in params]
         weights = [read_weight({"weight": param.detach(), **state}) for param, state in zip(params, states)]
-        runs.append(
-            (weights, [{key: state[key] for key in state.keys() - {"remainder"}} for state in states])
-        )
+        runs.append((weights, [{key: state[key] for key in state.keys() - {"remainder"}} for state in states]))
     assert_close(*runs, 2e-6)
 
 

@@ -60,7 +60,5 @@ def literal_metabalance(vectors, norms, relax_factor, beta):
     result = 0
     for k, g in enumerate(vectors):
         norms[k] = beta * norms[k] + (1 - beta) * g.norm()
-        result = result + g * (
-            relax_factor * norms[0] / norms[k] + 1 - relax_factor if norms[0] and g.any() else 1
-        )
+        result = result + g * (relax_factor * norms[0] / norms[k] + 1 - relax_factor if norms[0] and g.any() else 1)
     return result

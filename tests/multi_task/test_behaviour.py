@@ -8,17 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fastopt
 from tests.multi_task.support import METHODS, build, losses_for, merged, statistics_of
-from tests.support import (
-    DEVICE,
-    assert_close,
-    assert_same,
-    clones,
-    each,
-    parameters,
-    randn,
-    scramble,
-    through_disk,
-)
+from tests.support import DEVICE, assert_close, assert_same, clones, each, parameters, randn, scramble, through_disk
 
 TWO_KINDS = [fastopt.MetaBalance, fastopt.GradVac]
 
@@ -29,10 +19,7 @@ def vector(*values):
 
 def task_gradients(params, tasks, step):
     return [
-        [
-            randn(*p.shape, seed=100 * step + 10 * task + index, dtype=p.dtype)
-            for index, p in enumerate(params)
-        ]
+        [randn(*p.shape, seed=100 * step + 10 * task + index, dtype=p.dtype) for index, p in enumerate(params)]
         for task in range(tasks)
     ]
 
@@ -47,19 +34,13 @@ class TwoHeads(torch.nn.Module):
 
     def forward(self, x):
         x = self.stem(x).tanh()
-        x = (
-            self.trunk(x)
-            if self.reentrant is None
-            else checkpoint(self.trunk, x, use_reentrant=self.reentrant)
-        )
+        x = self.trunk(x) if self.reentrant is None else checkpoint(self.trunk, x, use_reentrant=self.reentrant)
         return [(head(x).float() - target).square().mean() for head, target in zip(self.heads, (1, -2))]
 
 
 def test_pcgrad_by_group_with_private_heads(backend):
     params = parameters([(2,), (1,), (1,)])
-    method = build(
-        fastopt.PCGrad, [{"params": [p]} for p in params], 2, group_by="param_group", backend=backend
-    )
+    method = build(fastopt.PCGrad, [{"params": [p]} for p in params], 2, group_by="param_group", backend=backend)
     grads = [[vector(1, 0), vector(2), None], [vector(-1, 1), None, vector(2)]]
     assert_close(merged(method, params, grads), [vector(0.5, 1.5), vector(2), vector(2)])
     assert not method.rho_T.any()
@@ -81,9 +62,7 @@ def test_opposite_equal_and_zero_gradients_give_finite_results(cls, backend):
 def test_the_result_scales_with_the_gradients(cls, scale, backend):
     params = parameters([(7,)])
     grads = randn(3, 1, 7)
-    (plain,), (scaled,) = (
-        merged(build(cls, params, 3, backend=backend), params, s * grads) for s in (1, scale)
-    )
+    (plain,), (scaled,) = (merged(build(cls, params, 3, backend=backend), params, s * grads) for s in (1, scale))
     assert_close(scaled / scale, plain)
 
 
@@ -155,9 +134,7 @@ def test_calls_accumulate_in_float32(cls, dtype, backend):
 
 @each(TWO_KINDS)
 def test_dtypes_and_layouts_mix(cls, backend):
-    params = (
-        parameters([(530,)], torch.bfloat16) + parameters([(2, 3, 2, 2)]) + parameters([(9,)], torch.float16)
-    )
+    params = parameters([(530,)], torch.bfloat16) + parameters([(2, 3, 2, 2)]) + parameters([(9,)], torch.float16)
     singles = [torch.nn.Parameter(param.detach().float().clone()) for param in params]
     params[1].data = params[1].data.contiguous(memory_format=torch.channels_last)
     grads = task_gradients(params, 3, 0)
@@ -186,9 +163,7 @@ def test_autograds_tensors_are_neither_copied_nor_written(cls, backend):
 def test_mean_divides_only_where_every_task_reaches(stack, backend):
     params = parameters([(1,), (1,), (1,)])
     method = build(fastopt.PCGrad, params, 2, reduction="mean", backend=backend)
-    method.backward(
-        stack(losses_for(params, [[vector(1), vector(2), vector(4)], [vector(3), None, vector(0)]]))
-    )
+    method.backward(stack(losses_for(params, [[vector(1), vector(2), vector(4)], [vector(3), None, vector(0)]])))
     method.merge()
     assert [param.grad.item() for param in params] == [2, 2, 2]
 
@@ -283,9 +258,7 @@ def test_a_resumed_run_is_the_unbroken_run(cls, how, backend):
             method.step()
         return [params, [param.grad for param in params], statistics_of(method)]
 
-    method = build(
-        cls, parameters([(5,)]), 4, backend=backend, **({} if cls is fastopt.MetaBalance else {"seed": 3})
-    )
+    method = build(cls, parameters([(5,)]), 4, backend=backend, **({} if cls is fastopt.MetaBalance else {"seed": 3}))
     params = run(method, 0)[0]
     method.zero_grad()
     if how == "state_dict":
@@ -354,10 +327,7 @@ def test_schedulers_closures_and_offloading(on_wrapper, backend):
     vaccine.backward([100 * param.sum()] * 2)
     vaccine.zero_grad()
     for _ in range(2):
-        assert (
-            vaccine.step(closure=lambda: vaccine.backward([param.sum(), 2 * param.sum()]) or "result")
-            == "result"
-        )
+        assert vaccine.step(closure=lambda: vaccine.backward([param.sum(), 2 * param.sum()]) or "result") == "result"
         scheduler.step()
     assert param.item() == pytest.approx(start - 4.5)
 

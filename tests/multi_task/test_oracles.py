@@ -110,9 +110,7 @@ def test_group_by_says_what_a_vector_is(group_by, backend):
         result = merged(method, params, grads)
         grads[1][0] = torch.zeros_like(params[0])
         for indices, own in zip(members, targets):
-            *vectors, actual = (
-                torch.cat([task[i].flatten() for i in indices]).double() for task in [*grads, result]
-            )
+            *vectors, actual = (torch.cat([task[i].flatten() for i in indices]).double() for task in [*grads, result])
             assert_relatively_close(actual, literal_gradvac(vectors, own, 0.3, 0, merges))
     assert_close(method.rho_T.double().cpu(), targets[0] if group_by == "model" else targets)
 
@@ -127,9 +125,7 @@ def test_metabalance_follows_its_two_steps(tasks, backend):
         grads = [randn(tasks, 1100) * randn(tasks, 1), randn(tasks, 3)]
         result = merged(balance, params, list(zip(*grads)))
         for index, settings in enumerate([(0.7, 0.9), (0.2, 0.5)]):
-            assert_relatively_close(
-                result[index], literal_metabalance(grads[index].double(), norms[index], *settings)
-            )
+            assert_relatively_close(result[index], literal_metabalance(grads[index].double(), norms[index], *settings))
             assert_close(balance.state[params[index]]["norms"].double().cpu(), norms[index])
 
 

@@ -26,9 +26,7 @@ def batch(seed, dtype=torch.float32, shape=(4,), size=8):
 
 
 def build(model, curv_type="Cov", shape="Kron", cls=fastopt.SecondOrderOptimizer, damping=0.1, **options):
-    return cls(
-        model, curv_type, shapes(shape), {"damping": damping, "ema_decay": 0.7}, **{"lr": 0.1} | options
-    )
+    return cls(model, curv_type, shapes(shape), {"damping": damping, "ema_decay": 0.7}, **{"lr": 0.1} | options)
 
 
 def closure_for(optimizer, data, target, loss_of=F.cross_entropy):

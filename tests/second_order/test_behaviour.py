@@ -72,9 +72,7 @@ def test_intervals_keep_the_curvature_and_the_inverse_in_between(shape):
 
 def test_the_groups_damping_and_l2_reg_are_read_at_each_update():
     model = mlp()
-    optimizer = fastopt.SecondOrderOptimizer(
-        model, "Cov", {"Linear": "Diag"}, None, l2_reg=5.0, update_inv=False
-    )
+    optimizer = fastopt.SecondOrderOptimizer(model, "Cov", {"Linear": "Diag"}, None, l2_reg=5.0, update_inv=False)
     run(optimizer, [0])
     optimizer.update_inv = True
     optimizer.param_groups[0].update(damping=0.25, l2_reg=0.0)
@@ -106,9 +104,7 @@ def test_layers_without_a_curvature_get_the_identity_and_one_warning(backend):
     model = Assorted().to(DEVICE)
     twin = copy.deepcopy(model)
     with pytest.warns(UserWarning, match="Assorted .*grouped .*norm .*first .*tied ") as caught:
-        optimizer = fastopt.SecondOrderOptimizer(
-            model, "Cov", {"Linear": "Kron"}, {}, lr=0.1, backend=backend
-        )
+        optimizer = fastopt.SecondOrderOptimizer(model, "Cov", {"Linear": "Kron"}, {}, lr=0.1, backend=backend)
     with pytest.warns(UserWarning, match="'uncalled' got a gradient without being called") as later:
         run(optimizer, range(2))
     assert len(caught) == len(later) == 1
@@ -191,9 +187,7 @@ def test_a_scaler_that_was_not_passed_in_is_refused():
         scaler.step(optimizer)
 
 
-@pytest.mark.parametrize(
-    ("shape", "dtype"), [("Kron", torch.float32), ("Diag", torch.bfloat16), ("", torch.float32)]
-)
+@pytest.mark.parametrize(("shape", "dtype"), [("Kron", torch.float32), ("Diag", torch.bfloat16), ("", torch.float32)])
 @pytest.mark.parametrize("split", [0, 1, 3, 4])
 def test_a_resumed_run_is_the_unbroken_run(shape, dtype, split, backend):
     def fresh(**options):
@@ -253,12 +247,7 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing():
     before = snapshot(optimizer)
     part_way, groups = build(mlp(), acc_steps=2), [{"params": mlp()[index].parameters()} for index in (0, 2)]
     run(part_way, [0])
-    for foreign in (
-        build(mlp(), shape="Diag"),
-        build(mlp(), shape=""),
-        part_way,
-        torch.optim.Adagrad(groups),
-    ):
+    for foreign in (build(mlp(), shape="Diag"), build(mlp(), shape=""), part_way, torch.optim.Adagrad(groups)):
         with pytest.raises(ValueError, match="cannot load this checkpoint"):
             optimizer.load_state_dict(foreign.state_dict())
     assert_same(snapshot(optimizer), before)
@@ -294,9 +283,7 @@ def test_bad_curvatures_are_refused(model, curv_shapes, curv_kwargs, error, mess
     assert not any(module._forward_hooks for module in model.modules())
 
 
-@pytest.mark.parametrize(
-    ("curv_type", "message"), [("Fisher", "get_closure_for_fisher"), ("Hessian", "create_graph")]
-)
+@pytest.mark.parametrize(("curv_type", "message"), [("Fisher", "get_closure_for_fisher"), ("Hessian", "create_graph")])
 def test_the_wrong_closure_is_refused_before_the_first_write(curv_type, message):
     model = mlp()
     ordinary, optimizer = build(model), build(model, curv_type)

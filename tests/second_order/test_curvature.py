@@ -20,9 +20,7 @@ DOUBLE = torch.float64
 @pytest.mark.parametrize("run", golden("second_order"), ids=lambda run: run["name"])
 def test_golden_runs(run, backend):
     dtype = DOUBLE if backend == "reference" else torch.float32
-    model = nn.Sequential(*(getattr(nn, name)(**arguments) for name, arguments in run["model"])).to(
-        DEVICE, dtype
-    )
+    model = nn.Sequential(*(getattr(nn, name)(**arguments) for name, arguments in run["model"])).to(DEVICE, dtype)
     model.load_state_dict(run["init"])
     optimizer = fastopt.SecondOrderOptimizer(model, **run["kwargs"], backend=backend)
     for data, target in run["batches"]:
@@ -91,14 +89,10 @@ def exact_block(model, data, target, curv_type):
         return functional_call(model, params, x[None])[0]
 
     if curv_type == "Cov":
-        per_sample = vmap(grad(lambda p, x, y: F.cross_entropy(logits(p, x), y)), (None, 0, 0))(
-            params, data, target
-        )
+        per_sample = vmap(grad(lambda p, x, y: F.cross_entropy(logits(p, x), y)), (None, 0, 0))(params, data, target)
         rows = torch.cat([each.flatten(1) for each in per_sample.values()], 1)
         return rows.T @ rows / len(data)
-    jacobian = torch.cat(
-        [each.flatten(2) for each in vmap(jacrev(logits), (None, 0))(params, data).values()], 2
-    )
+    jacobian = torch.cat([each.flatten(2) for each in vmap(jacrev(logits), (None, 0))(params, data).values()], 2)
     p = model(data).detach().softmax(1)
     return (jacobian.mT @ (torch.diag_embed(p) - p[:, :, None] * p[:, None]) @ jacobian).mean(0)
 
@@ -160,9 +154,7 @@ def test_training_batchnorm_uses_the_batchs_statistics_and_one_backward_pass():
     normalised = (data - mean) / (variance + norm.eps).sqrt()
     optimizer = build(model, shape="Diag")
     optimizer.step(closure_for(optimizer, data, target))
-    assert_close(
-        curvatures(optimizer)[0], [d.sum((2, 3)).square().mean(0) for d in (g * normalised, g)], 1e-12
-    )
+    assert_close(curvatures(optimizer)[0], [d.sum((2, 3)).square().mean(0) for d in (g * normalised, g)], 1e-12)
 
 
 def test_the_full_gauss_newton_block_of_a_relu_network_is_its_hessian():
@@ -176,9 +168,7 @@ def test_the_full_gauss_newton_block_of_a_relu_network_is_its_hessian():
         first = {"0.weight": vector[:20].view(5, 4), "0.bias": vector[20:]}
         return loss_of(functional_call(model, first, data), target)
 
-    expected = torch.autograd.functional.hessian(
-        loss_at, nn.utils.parameters_to_vector(model[0].parameters())
-    )
+    expected = torch.autograd.functional.hessian(loss_at, nn.utils.parameters_to_vector(model[0].parameters()))
     optimizer = build(model, "Hessian", "")
     optimizer.step(closure_for(optimizer, data, target, loss_of))
     assert_close(curvatures(optimizer)[0][0], expected, 1e-12)
@@ -187,17 +177,11 @@ def test_the_full_gauss_newton_block_of_a_relu_network_is_its_hessian():
 
 def test_one_undamped_gauss_newton_step_solves_least_squares(backend):
     dtype = DOUBLE if backend == "reference" else torch.float32
-    model, data, target = (
-        nn.Linear(4, 2).to(DEVICE, dtype),
-        randn(30, 4, dtype=dtype),
-        randn(30, 2, dtype=dtype),
-    )
+    model, data, target = (nn.Linear(4, 2).to(DEVICE, dtype), randn(30, 4, dtype=dtype), randn(30, 2, dtype=dtype))
     optimizer = build(model, "Hessian", "", damping=0.0, lr=1.0, backend=backend)
     optimizer.step(closure_for(optimizer, data, target, F.mse_loss))
     solution = torch.linalg.lstsq(F.pad(data, (0, 1), value=1.0), target).solution.T
-    assert_close(
-        torch.cat([model.weight, model.bias[:, None]], 1), solution, 1e-13 if dtype == DOUBLE else 1e-6
-    )
+    assert_close(torch.cat([model.weight, model.bias[:, None]], 1), solution, 1e-13 if dtype == DOUBLE else 1e-6)
 
 
 def test_monte_carlo_fisher_is_the_covariance_under_one_draw_of_labels():
@@ -225,11 +209,7 @@ class Checkpointed(nn.Module):
     def forward(self, x):
         x = self.stem(x)
         for _ in range(2):
-            x = (
-                self.segment(x)
-                if self.reentrant is None
-                else checkpoint(self.segment, x, use_reentrant=self.reentrant)
-            )
+            x = self.segment(x) if self.reentrant is None else checkpoint(self.segment, x, use_reentrant=self.reentrant)
         return self.head(x)
 
 

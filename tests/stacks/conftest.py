@@ -11,12 +11,7 @@ import torch.distributed as dist
 
 TIME_LIMIT = 180
 # Ranks share one machine, so they stay on its CPU, with interpreted kernels, even where it has a GPU.
-ENVIRONMENT = {
-    "CUDA_VISIBLE_DEVICES": "",
-    "TRITON_INTERPRET": "1",
-    "OMP_NUM_THREADS": "1",
-    "GLOO_SOCKET_IFNAME": "lo",
-}
+ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 PRELOADED = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint.state_dict", "fastopt"]
 
 
@@ -51,16 +46,12 @@ def ranks(tmp_path_factory):
 
     def run(size, function, *arguments):
         folder = tmp_path_factory.mktemp("ranks")
-        processes = [
-            context.Process(target=run_rank, args=(r, size, folder, function, arguments)) for r in range(size)
-        ]
+        processes = [context.Process(target=run_rank, args=(r, size, folder, function, arguments)) for r in range(size)]
         with mock.patch.dict(os.environ, ENVIRONMENT):
             for process in processes:
                 process.start()
         deadline = time.monotonic() + TIME_LIMIT
-        while (codes := {process.exitcode for process in processes}) - {0} == {
-            None
-        } and time.monotonic() < deadline:
+        while (codes := {process.exitcode for process in processes}) - {0} == {None} and time.monotonic() < deadline:
             time.sleep(0.02)
         for process in processes:
             process.kill()

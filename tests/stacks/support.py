@@ -41,16 +41,12 @@ def whole(rows):
 
 
 def weights(model):
-    return [
-        (p.full_tensor() if hasattr(p, "full_tensor") else p).detach().clone() for p in model.parameters()
-    ]
+    return [(p.full_tensor() if hasattr(p, "full_tensor") else p).detach().clone() for p in model.parameters()]
 
 
 def sharded(model, layers, replicas=1):
     size = dist.get_world_size()
-    shape, names = (
-        ((size,), ("shard",)) if replicas == 1 else ((replicas, size // replicas), ("replicate", "shard"))
-    )
+    shape, names = ((size,), ("shard",)) if replicas == 1 else ((replicas, size // replicas), ("replicate", "shard"))
     mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
     for module in (*layers, model):
         fully_shard(module, mesh=mesh)

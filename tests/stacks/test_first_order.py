@@ -13,27 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fastopt
 from bench.counts import count
-from tests.stacks.support import (
-    assert_same_on_all_ranks,
-    fit,
-    joined,
-    loss_of,
-    network,
-    own,
-    sharded,
-    weights,
-    whole,
-)
-from tests.support import (
-    ALGORITHMS,
-    assert_close,
-    assert_same,
-    each,
-    give_gradients,
-    parameters,
-    through_disk,
-    train,
-)
+from tests.stacks.support import assert_same_on_all_ranks, fit, joined, loss_of, network, own, sharded, weights, whole
+from tests.support import ALGORITHMS, assert_close, assert_same, each, give_gradients, parameters, through_disk, train
 
 OPTIONS = {"lr": 0.05, "weight_decay": 0.1}
 
@@ -100,17 +81,11 @@ def test_zero_resumes_exactly(cls, ranks):
 
 def check_placements(cls, backend):
     mesh = init_device_mesh("cpu", (2, 2))
-    placements = [
-        (Shard(0), Shard(1)),
-        (Replicate(), Shard(0)),
-        (Shard(1), Replicate()),
-        (Replicate(), Replicate()),
-    ]
+    placements = [(Shard(0), Shard(1)), (Replicate(), Shard(0)), (Shard(1), Replicate()), (Replicate(), Replicate())]
     expected = parameters([(3, 5)] * 5)
     expected[1].data = expected[1].data.bfloat16()
     params = [
-        torch.nn.Parameter(distribute_tensor(p.detach().clone(), mesh, at))
-        for p, at in zip(expected, placements)
+        torch.nn.Parameter(distribute_tensor(p.detach().clone(), mesh, at)) for p, at in zip(expected, placements)
     ]
     params.append(torch.nn.Parameter(expected[4].detach().clone()))
     optimizer, plain = cls(params, **OPTIONS, backend=backend), cls(expected, **OPTIONS)
@@ -169,9 +144,7 @@ def save_and_go_on(cls, folder, split):
     model = fsdp()
     optimizer = cls(model.parameters(), **OPTIONS)
     fit(model, optimizer, range(split))
-    dcp.save(
-        dict(zip(("model", "optimizer"), get_state_dict(model, optimizer))), checkpoint_id=folder / "saved"
-    )
+    dcp.save(dict(zip(("model", "optimizer"), get_state_dict(model, optimizer))), checkpoint_id=folder / "saved")
     result = fit(model, optimizer, range(split, 8))
     undisturbed = fsdp()
     assert_same(result, fit(undisturbed, cls(undisturbed.parameters(), **OPTIONS), range(8)))

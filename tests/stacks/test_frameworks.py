@@ -26,9 +26,7 @@ class Net(nn.Module):
 
 def make(kind, model, **options):
     if kind is fastopt.SecondOrderOptimizer:
-        return kind(
-            model, "Cov", {"Linear": "Kron"}, {"damping": 0.1, "ema_decay": 0.5}, lr=0.02, momentum=0.5
-        )
+        return kind(model, "Cov", {"Linear": "Kron"}, {"damping": 0.1, "ema_decay": 0.5}, lr=0.02, momentum=0.5)
     if kind is fastopt.GradVac:
         return kind(fastopt.Lamb(model.parameters(), **OPTIONS), 2, beta=0.3)
     return kind(model.parameters(), **OPTIONS, **options)
@@ -37,9 +35,7 @@ def make(kind, model, **options):
 def plain_loop(kind, accumulate, clip, balance=False):
     model = Net().to(DEVICE)
     optimizer = make(kind, model)
-    method = (
-        fastopt.MetaBalance(model.parameters()) if balance else optimizer if kind is fastopt.GradVac else None
-    )
+    method = fastopt.MetaBalance(model.parameters()) if balance else optimizer if kind is fastopt.GradVac else None
     for batches in ROWS.to(DEVICE).view(-1, accumulate, 2, 4):
         for rows in batches:
             if method is None:
@@ -63,9 +59,7 @@ def run_trainer(folder, accumulate, build, resume=None):
         report_to=[], disable_tqdm=True, dataloader_pin_memory=False,
     )  # fmt: skip
     model = Net()
-    trainer = build(
-        transformers.Trainer, model, {"args": arguments, "train_dataset": [{"rows": r} for r in ROWS]}
-    )
+    trainer = build(transformers.Trainer, model, {"args": arguments, "train_dataset": [{"rows": r} for r in ROWS]})
     trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(ROWS)
     trainer.train(resume_from_checkpoint=resume)
     return [param.cpu() for param in model.parameters()]
@@ -182,9 +176,7 @@ def test_timms_factory_builds_each_optimizer(cls):
     fastopt.register_with_timm()
     fastopt.register_with_timm()
     ours, direct = (Net().to(DEVICE) for _ in range(2))
-    optimizer = timm.create_optimizer_v2(
-        ours, f"fast{cls.__name__.lower()}", foreach=True, betas=(0.8, 0.9), **OPTIONS
-    )
+    optimizer = timm.create_optimizer_v2(ours, f"fast{cls.__name__.lower()}", foreach=True, betas=(0.8, 0.9), **OPTIONS)
     assert type(optimizer) is cls
     expected = train(make(cls, direct, betas=(0.8, 0.9)), list(direct.parameters()), 2)
     assert_same(train(optimizer, list(ours.parameters()), 2), expected)

@@ -86,12 +86,8 @@ def check_different_heads(cls):
         halves = [single(rows, used) for rows, used in zip(joined(step).chunk(2), heads)]
         return [(first + second) / 2 for first, second in zip(*halves)]
 
-    result = fit(
-        model, method_for(cls, model, 2), range(4), lambda s: model(own(joined(s)), heads[dist.get_rank()])
-    )
-    assert_close(
-        result, fit(single, method_for(cls, single, 2, process_group=False), range(4), joined_losses)
-    )
+    result = fit(model, method_for(cls, model, 2), range(4), lambda s: model(own(joined(s)), heads[dist.get_rank()]))
+    assert_close(result, fit(single, method_for(cls, single, 2, process_group=False), range(4), joined_losses))
     assert_same_on_all_ranks(result)
 
 
@@ -139,9 +135,7 @@ def test_set_ups_that_would_lose_a_gradient_are_refused(ranks):
 
 def check_checkpoint(cls, folder, saves, tolerance):
     model = Heads()
-    method = method_for(
-        cls, sharded(model, [model.trunk]), **({} if cls is fastopt.MetaBalance else {"seed": saves})
-    )
+    method = method_for(cls, sharded(model, [model.trunk]), **({} if cls is fastopt.MetaBalance else {"seed": saves}))
     if saves:
         fit(model, method, range(3), on(model, own))
     state = dict(zip(("model", "optimizer"), get_state_dict(model, method)))
@@ -151,9 +145,7 @@ def check_checkpoint(cls, folder, saves, tolerance):
         return
     dcp.load(state, checkpoint_id=folder / "saved")
     set_state_dict(model, method, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
-    assert_close(
-        fit(model, method, range(3, 6), on(model, own)), torch.load(folder / "expected0.pt"), tolerance
-    )
+    assert_close(fit(model, method, range(3, 6), on(model, own)), torch.load(folder / "expected0.pt"), tolerance)
 
 
 @each(TWO_KINDS)
@@ -170,11 +162,7 @@ def check_zero():
     for sharding in (True, False):
         model = Heads()
         params = list(model.parameters())[:3]
-        inner = (
-            ZeroRedundancyOptimizer(params, fastopt.Lamb, lr=0.02)
-            if sharding
-            else fastopt.Lamb(params, lr=0.02)
-        )
+        inner = ZeroRedundancyOptimizer(params, fastopt.Lamb, lr=0.02) if sharding else fastopt.Lamb(params, lr=0.02)
         runs.append(fit(model, fastopt.GradVac(inner, 3), range(3), on(model, own)))
     assert_close(*runs)
     assert_same_on_all_ranks(runs[0])

@@ -93,10 +93,7 @@ def check_one_ranks_trouble():
 
     warnings.simplefilter("error")
     if dist.get_rank() == 1:
-        with (
-            mock.patch.object(factorise, "_invert_stack", failing),
-            pytest.raises(UserWarning, match="layer '2'"),
-        ):
+        with mock.patch.object(factorise, "_invert_stack", failing), pytest.raises(UserWarning, match="layer '2'"):
             run(optimizer, own_seeds(1))
     else:
         run(optimizer, own_seeds(1))

@@ -1,0 +1,133 @@
+"""Launches, waits and memory on any machine; and bytes, where a simulator of the compiled code counts them."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import fastopt
+from bench import models
+from bench.counts import count, peak_bytes
+from tests.multi_task.support import build as build_method
+from tests.multi_task.support import losses_for
+from tests.second_order.support import EVERYTHING, batch, build, closure_for
+from tests.support import ALGORITHMS, DEVICE, SIMULATED, assert_same, each, give_gradients, parameters, train
+
+pytestmark = pytest.mark.kernel
+needs_simulator = pytest.mark.skipif(not SIMULATED, reason="needs the ptxsim plugin, which counts bytes")
+LAUNCHES = {fastopt.Lamb: 7, fastopt.RAdam: 3, fastopt.RangerLars: 5}
+
+
+@each(ALGORITHMS)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_step_is_a_few_launches_and_no_wait_or_copy(cls, layout):
+    params = [nn.Parameter(p.detach().contiguous(memory_format=layout)) for p in parameters([(50, 20, 2, 2)] * 6)]
+    optimizer = cls([{"params": [param]} for param in params], fused_amp=True, backend="triton")
+    optimizer.grad_scale, optimizer.found_inf = torch.tensor([2.0, 0.0], device=DEVICE)
+    for lr in (0.1, 0.2):
+        for param, group in zip(params, optimizer.param_groups):
+            param.grad, group["lr"] = torch.ones_like(param), lr
+        cost = count(optimizer.step)
+    assert (cost.launches, cost.reads) == (LAUNCHES[cls], 0)
+    assert peak_bytes(optimizer.step) < params[0].nbytes
+
+
+@each(ALGORITHMS)
+def test_a_warmed_up_step_with_a_tensor_rate_can_be_replayed(cls, monkeypatch):
+    """What a CUDA graph does: issue the same launches with the same arguments, and nothing else."""
+    from fastopt.kernels import runtime
+
+    runs = []
+    for replays in (True, False):
+        params, lr = parameters(), torch.tensor(0.1, device=DEVICE)
+        optimizer = cls(params, lr=lr, backend="triton")
+        train(optimizer, params, 1)
+        captured, launch = [], runtime.launch
+        with monkeypatch.context() as patch:
+            if replays:
+                patch.setattr(runtime, "launch", lambda *a, captured=captured, **k: captured.append((a, k)))
+                optimizer.step()
+        saved = copy.deepcopy(optimizer.state_dict())
+        for step in range(7):
+            lr.mul_(0.9)
+            for param in params:
+                param.grad.mul_(-0.8).add_(0.1)
+            if step == 2:
+                optimizer.load_state_dict(saved)
+            if step == 4 or not replays:
+                optimizer.step()
+            else:
+                for arguments, constants in captured:
+                    launch(*arguments, **constants)
+        runs.append([params, optimizer.state_dict()])
+    assert_same(*runs)
+
+
+@pytest.mark.parametrize("cls", [fastopt.MetaBalance, fastopt.GradVac])
+def test_a_merge_is_five_launches_and_no_wait_or_copy(cls):
+    params = parameters([(2000,)] * 4)
+    method = build_method(cls, [{"params": [param]} for param in params[:3]], 3, backend="triton")
+    costs = []
+    for measure in (count, count, peak_bytes):
+        for param in params:
+            param.grad = None
+        method.backward(losses_for(params, [params, [params[0], None, None, params[3]], params]))
+        costs.append(measure(method.merge))
+    assert (costs[1].launches, costs[1].reads) == (5, 0)
+    assert costs[2] < 1.1 * sum(param.nbytes for param in params)
+
+
+@pytest.mark.parametrize(("shape", "per_layer"), [("Diag", 0), ("Kron", 6)])
+def test_a_second_order_update_is_few_launches_and_waits_only_to_invert(shape, per_layer):
+    widths = [4, 5, 6, 7, 8, 3]
+    model = nn.Sequential(*map(nn.Linear, widths, widths[1:])).to(DEVICE)
+    optimizer = build(model, shape=shape, curvature_interval=2, inverse_interval=4, **EVERYTHING, backend="triton")
+    costs = []
+    for seed in range(5):
+        closure_for(optimizer, *batch(seed))()
+        costs.append(count(optimizer.step))
+    assert [cost.reads for cost in costs] == [1, 0, 0, 0, int(shape == "Kron")]
+    assert costs[3].launches <= 12 + per_layer * len(model)
+
+
+@needs_simulator
+@pytest.mark.parametrize(
+    ("cls", "options", "dtype", "expected"),
+    [
+        (fastopt.RAdam, {}, torch.float32, [28, 28]),
+        (fastopt.Lamb, {}, torch.float32, [44, 44]),
+        (fastopt.Lamb, {"max_grad_norm": None}, torch.float32, [40, 40]),
+        (fastopt.Lamb, {"caution": True}, torch.float32, [48, 48]),
+        (fastopt.RangerLars, {"k": 3}, torch.float32, [40, 48]),
+        (fastopt.RAdam, {}, torch.bfloat16, [26, 26]),
+        (fastopt.Lamb, {}, torch.bfloat16, [40, 40]),
+        (fastopt.RangerLars, {"k": 3}, torch.float16, [38, 46]),
+    ],
+)
+def test_bytes_per_element_of_a_step(cls, options, dtype, expected):
+    from ptxsim.meter import measure
+
+    params = parameters(models.resnet50()[:45], dtype)
+    optimizer = cls(params, **options, backend="triton")
+    train(optimizer, params, 1)
+    for step, target in enumerate(expected):
+        give_gradients(params, step)
+        cost = measure(optimizer.step)
+        assert target <= cost.bytes / sum(map(torch.numel, params)) <= 1.01 * target
+        assert cost.wide_share > 0.99 and cost.launches <= LAUNCHES[cls] and not cost.scalar_reads
+
+
+@needs_simulator
+@pytest.mark.parametrize("cls", [fastopt.MetaBalance, fastopt.GradVac])
+@pytest.mark.parametrize(("tasks", "reaching"), [(2, 2), (4, 4), (8, 8), (8, 3)])
+def test_bytes_per_element_of_a_merge(cls, tasks, reaching):
+    from ptxsim.meter import measure
+
+    params = parameters(models.resnet50()[:45])
+    method = build_method(cls, params, tasks, backend="triton")
+    losses = losses_for(params, [params] * reaching) + [torch.zeros(())] * (tasks - reaching)
+    method.backward(losses)
+    cost = measure(method.merge)
+    assert 8 * reaching + 4 <= cost.bytes / sum(map(torch.numel, params)) <= 1.03 * (8 * reaching + 4)
+    assert cost.wide_share > 0.98 and cost.launches <= 6

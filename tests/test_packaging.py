@@ -1,0 +1,41 @@
+import importlib.util
+import shutil
+import subprocess
+
+import pytest
+
+from tests.support import ROOT, run_python
+
+USE = """
+import importlib.util, sys, torch, fastopt
+assert fastopt.__file__.startswith(sys.argv[1]), fastopt.__file__
+if sys.argv[2] == "wheel" and importlib.util.find_spec("transformers"):
+    from transformers import GPT2LMHeadModel
+param = torch.nn.Parameter(torch.ones(3))
+param.grad = torch.ones(3)
+fastopt.RAdam([param], lr=0.25, backend="triton").step()
+assert param.tolist() == [0.75] * 3
+assert sys.modules["fastopt.kernels.radam"].__file__.startswith(sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
+def test_it_installs_and_runs_outside_the_checkout(form, tmp_path):
+    for package in ("build", "setuptools", "pip", "triton", "numpy"):
+        if importlib.util.find_spec(package) is None:
+            pytest.skip(f"needs {package}")
+    source, target = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info"))
+    if form == "git":
+        for command in ("init", "add .", "-c user.name=test -c user.email=test@localhost commit -m test"):
+            subprocess.run(["git", *command.split()], cwd=source, check=True, capture_output=True)
+        package = f"git+{source.as_uri()}"
+    else:
+        run_python("-m", "build", f"--{form}", "--no-isolation", "--skip-dependency-check", cwd=source, PYTHONPATH="")
+        (package,) = (source / "dist").iterdir()
+    options = ("--no-deps", "--no-build-isolation", "--no-index", "--target", target)
+    run_python("-m", "pip", "install", *options, package, cwd=tmp_path, PYTHONPATH="")
+    assert [path.name for path in target.iterdir() if path.suffix != ".dist-info"] == ["fastopt"]
+    assert (target / "fastopt" / "py.typed").exists()
+    shutil.rmtree(source)
+    run_python("-c", USE, target, form, cwd=tmp_path, PYTHONPATH=str(target), TRITON_INTERPRET="1")
