@@ -19,7 +19,7 @@ import torch
 import fastopt
 from bench import first_step, publish, report, standin, timing, workloads
 
-SUITES = ["step", "host", "size", "merge", "training"]
+SUITES = ["step", "host", "size", "merge", "training", "memory"]
 GPU_SECONDS = 420  # after which no further contender is started
 PACKAGES = ("torch", "triton", "timm", "torchjd", "torch-optimi", "apex", "deepspeed")
 
@@ -91,7 +91,7 @@ def main() -> int:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(results, indent=1) + "\n")
     print(f"\nSaved {path} after {time.monotonic() - start:.0f} s.\n\n{_summary(results, suites)}")
-    ours = [record for record in session.records if "fastopt" in record["name"] or record["algorithm"] == "K-FAC"]
+    ours = [record for record in session.records if "fastopt" in record["name"] or record["name"].endswith("step")]
     return int(code or any(record.get("note", "").startswith("failed") for record in ours))
 
 

@@ -224,46 +224,63 @@ def merges(device: torch.device, shapes: models.Shapes) -> Iterator[Workload]:
         yield Workload("merge", f"ResNet-50, {tasks} tasks", tensors, contenders, passes=3)
 
 
+def _images(batch: int, width: int, device: torch.device) -> dict[str, Any]:
+    images, labels = torch.randn(batch, 3, 32, 32, device=device), torch.randint(10, (batch,), device=device)
+    return {"images": images, "labels": labels, "width": width}
+
+
+def _training(optimizer: torch.optim.Optimizer, model: nn.Module, shared: dict[str, Any]) -> Callable[[], object]:
+    def closure() -> None:
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(shared["images"]), shared["labels"]).backward()
+
+    return lambda: optimizer.step(closure)
+
+
+def _sgd(shared: dict[str, Any]) -> Runner:
+    model = models.resnet18(shared["width"]).to(shared["images"].device)
+    return Runner(_training(torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9), model, shared))
+
+
+def _second_order(shape: str, captures: bool, inverts: bool, shared: dict[str, Any]) -> Runner:
+    """A shape's contenders share one optimizer, and tell it which kind of step to take."""
+    warm = shape in shared
+    if not warm:
+        shapes = {"Conv2d": shape, "Linear": shape, "BatchNorm2d": "Diag"}
+        curvature = {"damping": 0.03, "ema_decay": 0.1}
+        model = models.resnet18(shared["width"]).to(shared["images"].device)
+        shared[shape] = fastopt.SecondOrderOptimizer(model, "Cov", shapes, curvature, lr=1e-4, momentum=0.9)
+    optimizer = shared[shape]
+
+    def prepare() -> None:
+        optimizer.curvature_interval = 1 if captures else 10**9
+        optimizer.inverse_interval = 1 if inverts else 10**9
+
+    return Runner(_training(optimizer, optimizer.model, shared), prepare, warm)
+
+
 def training_steps(device: torch.device, width: int, batch: int) -> Iterator[Workload]:
-    """Whole steps, forward and backward included. One K-FAC optimizer is told which kind of step to take."""
-
-    def tensors() -> dict[str, Any]:
-        images, labels = (torch.randn(batch, 3, 32, 32, device=device), torch.randint(10, (batch,), device=device))
-        return {"images": images, "labels": labels}
-
-    def runner(optimizer, model, shared) -> Callable[[], object]:
-        def closure() -> None:
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(model(shared["images"]), shared["labels"]).backward()
-
-        return lambda: optimizer.step(closure)
-
-    def sgd(shared: dict[str, Any]) -> Runner:
-        model = models.resnet18(width).to(device)
-        return Runner(runner(torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9), model, shared))
-
-    def kfac(captures: bool, inverts: bool, shared: dict[str, Any]) -> Runner:
-        warm = "kfac" in shared
-        if not warm:
-            shapes = {"Conv2d": "Kron", "Linear": "Kron", "BatchNorm2d": "Diag"}
-            model, curvature = models.resnet18(width).to(device), {"damping": 0.03, "ema_decay": 0.1}
-            shared["kfac"] = fastopt.SecondOrderOptimizer(model, "Cov", shapes, curvature, lr=1e-4, momentum=0.9)
-        optimizer = shared["kfac"]
-
-        def prepare() -> None:
-            optimizer.curvature_interval = 1 if captures else 10**9
-            optimizer.inverse_interval = 1 if inverts else 10**9
-
-        return Runner(runner(optimizer, optimizer.model, shared), prepare, warm)
-
+    """Whole steps, forward and backward included."""
     few = None if device.type == "cuda" else 1  # an inversion takes a CPU half a minute, and weighs 1%
     contenders = [
-        Contender("K-FAC", "inverting step", functools.partial(kfac, True, True), turns=few),
-        Contender("K-FAC", "capturing step", functools.partial(kfac, True, False), turns=few),
-        Contender("K-FAC", "plain step", functools.partial(kfac, False, False)),
-        Contender("SGD", "torch.optim with momentum", sgd),
+        Contender("K-FAC", "inverting step", functools.partial(_second_order, "Kron", True, True), turns=few),
+        Contender("K-FAC", "capturing step", functools.partial(_second_order, "Kron", True, False), turns=few),
+        Contender("K-FAC", "plain step", functools.partial(_second_order, "Kron", False, False)),
+        Contender("SGD", "torch.optim with momentum", _sgd),
     ]
+    tensors = functools.partial(_images, batch, width, device)
     yield Workload("training", f"ResNet-18, batch {batch}", tensors, contenders, passes=3, counted=False)
+
+
+def training_memory(device: torch.device, width: int, batch: int) -> Iterator[Workload]:
+    for size in (batch, 10 * batch):
+        contenders = [
+            Contender(name, "capturing step", functools.partial(_second_order, shape, True, False))
+            for name, shape in (("K-FAC", "Kron"), ("Diag", "Diag"))
+        ]
+        contenders.append(Contender("SGD", "torch.optim with momentum", _sgd))
+        tensors = functools.partial(_images, size, width, device)
+        yield Workload("memory", f"ResNet-18 of width {width}, batch {size}", tensors, contenders, passes=1)
 
 
 def tunings(device: torch.device, sizes: dict[str, models.Shapes]) -> Iterator[Workload]:
@@ -295,6 +312,7 @@ def select(device: torch.device, suites: list[str], quick: bool) -> list[Workloa
         "size": model_sizes(device, sizes["ResNet-50"]),
         "merge": merges(device, sizes["ResNet-50"]),
         "training": training_steps(device, *((2, 4) if quick else (64, 128))),
+        "memory": training_memory(device, *((2, 2) if quick else (16, 16))),
         "tune": tunings(device, sizes),
     }
     workloads = [workload for suite in suites for workload in available[suite]]

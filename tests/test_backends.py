@@ -108,3 +108,15 @@ def test_changes_are_also_seen_without_pytorchs_private_guards(monkeypatch):
     watcher = watch.Watch([tensor])
     assert watcher.matches([tensor.clone()])
     assert not any(watcher.matches([other]) for other in (tensor.T, tensor.half(), tensor[:1], tensor.to("meta")))
+
+
+def test_what_a_cuda_graph_would_get_wrong_is_refused(monkeypatch):
+    model = torch.nn.Linear(2, 2)
+    model(torch.ones(3, 2)).mean().backward()
+    balance = fastopt.MetaBalance(model.parameters())
+    balance.backward([model.weight.sum()])
+    cold, second_order = fastopt.Lamb(model.parameters()), fastopt.SecondOrderOptimizer(model, "Cov", {}, {})
+    monkeypatch.setattr(cuda, "is_capturing", lambda device: True)
+    for optimizer in (cold, balance, second_order):
+        with pytest.raises(RuntimeError, match="CUDA graph"):
+            optimizer.step()

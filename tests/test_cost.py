@@ -126,8 +126,9 @@ def test_bytes_per_element_of_a_merge(cls, tasks, reaching):
 
     params = parameters(models.resnet50()[:45])
     method = build_method(cls, params, tasks, backend="triton")
-    losses = losses_for(params, [params] * reaching) + [torch.zeros(())] * (tasks - reaching)
-    method.backward(losses)
-    cost = measure(method.merge)
+    for _ in range(2):
+        method.zero_grad()
+        method.backward(losses_for(params, [params] * reaching) + [torch.zeros(())] * (tasks - reaching))
+        cost = measure(method.merge)
     assert 8 * reaching + 4 <= cost.bytes / sum(map(torch.numel, params)) <= 1.03 * (8 * reaching + 4)
     assert cost.wide_share > 0.98 and cost.launches <= 6

@@ -110,6 +110,10 @@ class Optimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             return closure()
 
+    def _refuse_capture(self, params: list[Tensor]) -> None:
+        if params and cuda.is_capturing(params[0].device):
+            raise RuntimeError(f"{self._name} keeps part of its state on the host. Call it outside the CUDA graph.")
+
     def _all_slots(self, param: Tensor) -> Sequence[Slot]:
         rounds = self.compensate and param.dtype in (torch.bfloat16, torch.float16)
         return (*self._slots(param), REMAINDER) if rounds else self._slots(param)
@@ -282,11 +286,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         # As in torch.optim, hooks and a scheduler's patch of `step` stay behind.
-        dropped = ("_optimizer_", "_opt_called", "step")
-        return {key: value for key, value in vars(self).items() if not key.startswith(dropped)} | {
-            "_plan": None,
-            "_guest_state": {},
-        }
+        kept = {key: value for key, value in vars(self).items() if not key.startswith("_optimizer_") and key != "step"}
+        return kept | {"_plan": None, "_guest_state": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

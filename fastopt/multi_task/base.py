@@ -120,6 +120,7 @@ class MultiTaskOptimizer(Optimizer):
             return
         assert totals.tasks is not None
         managed, groups = self._listing()
+        self._refuse_capture(managed)
         vectors, count = self._vectors(groups)
         merge = self._describe(totals.tasks, count + 1)
         with torch.no_grad():

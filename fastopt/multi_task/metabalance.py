@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fastopt.core import checkpoint, checks
+from fastopt.core import checkpoint, checks, wrappers
 from fastopt.core.plan import Plan
 from fastopt.core.state import Slot
 from fastopt.multi_task.base import MultiTaskOptimizer
@@ -35,6 +35,8 @@ class MetaBalance(MultiTaskOptimizer):
         process_group: Any = None,
         backend: str = "auto",
     ) -> None:
+        if wrappers.zero_group() is not None:
+            raise RuntimeError("MetaBalance needs every gradient on each rank. Give ZeRO the optimizer after it.")
         self._set_up_tasks(num_tasks, scaler, process_group)
         super().__init__(params, {"relax_factor": relax_factor, "beta": beta}, backend, compensate=False)
 

@@ -189,6 +189,7 @@ class SecondOrderOptimizer(Optimizer):
         if not self._recorder.setting_checked:
             self._check_setting()
             self._recorder.setting_checked = True
+        self._refuse_capture(self.param_groups[0]["params"])
         self._check_attributes()
         self._follow_model()
         self._schedule_capture()

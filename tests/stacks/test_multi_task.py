@@ -6,6 +6,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -155,21 +156,31 @@ def test_distributed_checkpoints_resume_exactly_and_on_other_ranks(cls, ranks, t
     ranks(3, check_checkpoint, cls, tmp_path, 0, 2e-6)
 
 
-def check_zero():
-    from torch.distributed.optim import ZeroRedundancyOptimizer
-
+def check_zero(cls):
     runs = []
-    for sharding in (True, False):
+    for make in (
+        lambda params: ZeroRedundancyOptimizer(params, fastopt.Lamb, lr=0.02),
+        lambda p: fastopt.Lamb(p, 0.02),
+    ):
         model = Heads()
-        params = list(model.parameters())[:3]
-        inner = ZeroRedundancyOptimizer(params, fastopt.Lamb, lr=0.02) if sharding else fastopt.Lamb(params, lr=0.02)
-        runs.append(fit(model, fastopt.GradVac(inner, 3), range(3), on(model, own)))
+        optimizer = make(list(model.parameters()))
+        method = cls(model.parameters()) if cls is fastopt.MetaBalance else cls(optimizer, 3)
+        for step in range(3):
+            optimizer.zero_grad()
+            method.backward(model(own(joined(step))))
+            method.step()
+            if cls is fastopt.MetaBalance:
+                optimizer.step()
+        runs.append(weights(model))
     assert_close(*runs)
     assert_same_on_all_ranks(runs[0])
+    with pytest.raises(RuntimeError, match="Give ZeRO the optimizer after it"):
+        ZeroRedundancyOptimizer(model.parameters(), fastopt.MetaBalance)
 
 
-def test_gradvac_wraps_zero(ranks):
-    ranks(2, check_zero)
+@each(TWO_KINDS)
+def test_the_optimizer_may_be_zero(cls, ranks):
+    ranks(2, check_zero, cls)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

@@ -8,6 +8,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import fastopt
@@ -162,6 +163,10 @@ def check_wrappers():
         optimizer.step(lambda: wrapped(batch(0)[0]).mean().backward())
     with pytest.raises(RuntimeError, match="whole layers"):
         distributed(sharded(mlp(), []))
+    with pytest.raises(TypeError, match="takes the model"):
+        ZeroRedundancyOptimizer(
+            model.parameters(), fastopt.SecondOrderOptimizer, curv_type="Cov", curv_shapes={}, curv_kwargs={}
+        )
     under_ddp = distributed(DistributedDataParallel(mlp()), "Fisher")
     assert_close(run(under_ddp, own_seeds(3)), run(distributed(mlp(), "Fisher"), own_seeds(3)))
 

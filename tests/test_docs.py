@@ -1,0 +1,34 @@
+import importlib.util
+import re
+
+import pytest
+
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = [
+    pytest.param(code, id=f"{page.stem}-{index}")
+    for page in PAGES
+    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+]
+
+
+@pytest.mark.parametrize("code", EXAMPLES)
+def test_an_example_runs(code):
+    for package in re.findall(r"^(?:from|import) (\w+)", code, re.MULTILINE):
+        if importlib.util.find_spec(package) is None:
+            pytest.skip(f"needs {package}")
+    exec(code, {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_paths_lead_somewhere(page):
+    text = page.read_text()
+    for path, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", text):
+        target = page.parent / path
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+    for path in re.findall(r"`(\w+/[a-z_/]+\.py)`", text):
+        assert (ROOT / path).exists() or (ROOT / "fastopt" / path).exists(), path

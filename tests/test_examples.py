@@ -1,0 +1,60 @@
+"""Each example, at settings that take seconds."""
+
+import importlib
+import re
+import sys
+
+import pytest
+import torch
+
+from tests.support import run_python
+
+pytest.importorskip("sklearn")
+
+
+def output_of(name, arguments, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [name, *arguments.split()])
+    importlib.import_module(f"examples.{name}").main()
+    return capsys.readouterr().out
+
+
+def torchrun(size, name, *arguments):
+    options = ("--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", size)
+    return run_python("-m", "torch.distributed.run", *options, "-m", f"examples.{name}", *arguments).stdout
+
+
+def test_every_multi_task_method_learns(monkeypatch, capsys):
+    rows = output_of("multi_task", "--seeds 2 --steps 100", monkeypatch, capsys).splitlines()[2:]
+    assert len(rows) == 5 and all(float(row.split()[1]) > 15 for row in rows)
+
+
+def test_kfac_takes_fewer_steps_than_sgd_on_two_ranks():
+    output = torchrun(2, "kfac", "--seeds", 1, "--loss", 0.5, "--limit", 20)
+    steps = {row.split()[0]: float(row.split()[2]) for row in output.splitlines()[-3:]}
+    assert steps["K-FAC"] < steps["SGD"]
+
+
+def test_the_large_batch_comparison_makes_its_plot(monkeypatch, capsys, tmp_path):
+    pytest.importorskip("matplotlib")
+    arguments = f"--batches 160 320 --epochs 3 --seeds 1 --plot {tmp_path / 'plot.png'}"
+    rows = output_of("large_batch", arguments, monkeypatch, capsys).splitlines()[2:]
+    assert len(rows) == 4 and all(float(row.split()[3]) < 2.2 for row in rows)
+    assert (tmp_path / "plot.png").stat().st_size > 10_000
+
+
+def test_fsdp_resumes(tmp_path):
+    outputs = [torchrun(2, "fsdp", "--steps", steps, "--checkpoint", tmp_path) for steps in (10, 20)]
+    (first, *_), (*_, last) = found = [re.findall(r"step (\d+): loss ([\d.]+)", output) for output in outputs]
+    assert [[int(step) for step, _ in run] for run in found] == [[5, 10], [15, 20]]
+    assert float(last[1]) < 0.8 * float(first[1])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_finetuning_lowers_a_tiny_gpt2s_loss(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("accelerate")
+    from examples.finetune_gpt2 import finetune
+
+    config = transformers.GPT2Config(vocab_size=16, n_positions=8, n_embd=16, n_layer=1, n_head=2)
+    before, after = finetune(transformers.GPT2LMHeadModel(config), torch.arange(400) % 16, tmp_path, 8, length=8)
+    assert after < before
