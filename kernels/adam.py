@@ -114,9 +114,14 @@ def tensors_of(
 
 
 @inline
+def share(factor: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    """factor · θ, where no decay leaves an infinite weight, such as a mask, as it is."""
+    return tl.where(factor != 0, factor * weight, 0.0)
+
+
+@inline
 def load_gradient(grads: tl.tensor, mask: tl.tensor, weight: tl.tensor, rule: Rule) -> tl.tensor:
-    grad = precision.load(grads, mask) * rule.grad_factor
-    return tl.where(rule.l2 != 0, grad + rule.l2 * weight, grad)
+    return precision.load(grads, mask) * rule.grad_factor + share(rule.l2, weight)
 
 
 @inline

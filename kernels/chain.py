@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastopt.kernels import access, precision, sums
+from fastopt.kernels import access, adam, precision, sums
 from fastopt.kernels.runtime import DTYPES, inline
 from fastopt.kernels.table import Table, table_of
 from fastopt.reference.batch import Batch
@@ -110,7 +110,7 @@ def _chain_sweep(
                     d = precision.load(directions, access.only_if(gathered != 0, mask))
                     if STAGE == "raw":
                         d += precision.load(grads, access.only_if(gathered == 0, mask))
-                    d = s.gain * d + s.decay * weight
+                    d = s.gain * d + adam.share(s.decay, weight)
                     momenta = access.pointer(access.held(chunk.row, 2), chunk, tl.float32, loop == 0) + offsets
                     d = _blend(momenta, mask, d, s.momentum, 1.0, s.momentum != 0)
                     averages = access.pointer(access.held(chunk.row, 3), chunk, tl.float32, loop == 0) + offsets

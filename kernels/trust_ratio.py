@@ -63,7 +63,7 @@ def _moments_sweep(
             grad = adam.load_gradient(at.grad + offsets, mask, weight, rule)
             m, v = adam.update_moments(at, offsets, mask, grad, rule)
             update, kept = _masked_direction(m, v, grad, mask, rule, trust)
-            update += decay * weight
+            update += adam.share(decay, weight)
             weight_squares += square
             update_squares += update * update
             overlaps += update * weight
@@ -131,7 +131,7 @@ def _apply_sweep(
             else:
                 grad = adam.load_gradient(at.grad + offsets, access.only_if(trust.caution != 0, mask), old, rule)
                 update = boost * _masked_direction(m, v, grad, mask, rule, trust)[0]
-            weight = old - trust.shrink * old - trust.lr * ratio * (update + trust.decay * old)
+            weight = old - adam.share(trust.shrink, old) - trust.lr * ratio * (update + adam.share(trust.decay, old))
             if LOOKAHEAD:
                 slow = tl.where(starts != 0, old, slow)
                 slow = tl.where(synchronises != 0, slow + alpha * (weight - slow), slow)

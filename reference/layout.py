@@ -16,9 +16,14 @@ def is_dense(tensor: Tensor) -> bool:
     return True
 
 
+def is_lazy_view(tensor: Tensor) -> bool:
+    """Whether its memory does not hold its values. The gradient of sgn() is a zero with no memory at all."""
+    return tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+
+
 def lies_like(tensor: Tensor, weight: Tensor) -> bool:
     """Whether `tensor` is laid out as `torch.empty_like(weight)` is, so that both pair by address."""
-    if tensor.is_neg() or tensor.is_conj():
+    if is_lazy_view(tensor):
         return False
     if tensor.is_contiguous() and weight.is_contiguous():
         return True

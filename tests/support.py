@@ -96,7 +96,7 @@ def scramble(state_dict):
 
 def run_python(*arguments, timeout=300, cwd=ROOT, check=True, **environment):
     """Run a fresh interpreter, as a user would: with no TRITON_INTERPRET unless it is asked for."""
-    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("TRITON_INTERPRET", "PYTEST_"))}
     env |= {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"} | environment
     command = [sys.executable, *map(str, arguments)]
     result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=timeout)

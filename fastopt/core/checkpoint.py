@@ -1,13 +1,14 @@
 """Reading a `state_dict`: checking that it fits, and copying it into tensors that graphs may hold."""
 
 import copy
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastopt.core import sharding
+from fastopt.core import checks, sharding
+from fastopt.core.state import Slot
 
 # Group keys that give an algorithm away. Any other unknown key is the user's own, and is kept.
 _MARKS = {
@@ -42,9 +43,19 @@ def check_groups(owner: str, groups: list[dict[str, Any]], state_dict: dict[str,
                 raise refuse(owner, f"its group key {key!r} belongs to {algorithm}; load it into that")
 
 
-def check_state(owner: str, saved: dict[str, Any], required: Collection[str]) -> None:
-    if missing := [key for key in required if key not in saved]:
+def check_state(
+    owner: str, param: Tensor, saved: dict[str, Any], slots: Sequence[Slot], required: Collection[str]
+) -> None:
+    if saved and (missing := [key for key in required if key not in saved]):
         raise refuse(owner, f"a parameter's state has {list(saved)} but not {missing}, so it is another algorithm's")
+    for slot in slots:
+        value, shape = saved.get(slot.key), param.shape if slot.shape is None else slot.shape
+        if isinstance(value, Tensor):
+            found, fits = f"the shape {tuple(value.shape)}", value.numel() == 1 if shape == () else value.shape == shape
+        else:
+            found, fits = f"the value {value!r}", value is None or (shape == () and isinstance(value, int | float))
+        if not fits:
+            raise refuse(owner, f"its {slot.key!r} has {found}, for {checks.describe(param)}")
 
 
 def check_shapes(owner: str, groups: list[dict[str, Any]], state_dict: dict[str, Any]) -> None:
@@ -70,15 +81,35 @@ def detached_copy(value: Any) -> Any:
     return copy.deepcopy(value)
 
 
+def safe_from_overwriting(
+    states: dict[Tensor, dict[str, Any]], live: Mapping[Any, dict[str, Any]]
+) -> dict[Tensor, dict[str, Any]]:
+    """The saved states, with a copy of any tensor that is live state in another place."""
+    own = (state for state in live.values() if isinstance(state, dict))
+    memory = {_memory_of(value) for state in own for value in state.values()} - {0}
+    return {
+        param: {
+            key: value.clone() if _memory_of(value) in memory and value is not live.get(param, {}).get(key) else value
+            for key, value in saved.items()
+        }
+        for param, saved in states.items()
+    }
+
+
+def _memory_of(value: Any) -> int:
+    shard = sharding.local(value)
+    return shard.untyped_storage().data_ptr() if type(shard) is Tensor else 0
+
+
 def overwrite(target: dict[str, Any], source: dict[str, Any], keys: Collection[str], written: set[int]) -> None:
-    """`target.update(source)`, except that a tensor under one of `keys` is written in place if it can be."""
+    """Update `target` with copies. A tensor under one of `keys` is written in place, if it can be."""
     for key, value in source.items():
         old = target.get(key)
         if key in keys and _same_form(old, value) and id(old) not in written:
             written.add(id(old))
             sharding.local(old).copy_(sharding.local(value))
-        else:
-            target[key] = value
+        elif value is not old or key in keys:
+            target[key] = detached_copy(value)
 
 
 def _same_form(old: Any, new: Any) -> bool:

@@ -2,16 +2,18 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from fastopt.core import backends, checkpoint, checks, sharding
+from fastopt.core import backends, checkpoint, checks, sharding, wrappers
 from fastopt.core.plan import Plan, Roster
-from fastopt.core.state import REMAINDER, Slot, State, fit, fit_state
+from fastopt.core.state import REMAINDER, Slot, State, fit, fit_state, has_form
 from fastopt.kernels import cuda
+
+_COUNTER = Slot("step", (), torch.int64)
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -37,7 +39,7 @@ class Optimizer(torch.optim.Optimizer):
         self.compensate = compensate
         self._plan: Plan | None = None
         self._planned_for: tuple = ()
-        self._listed: list[list[Tensor]] = []
+        self._listed: list[list[int]] = []  # each group's parameters, by id
         self._guest_state: dict[Tensor, dict[str, Any]] = {}  # lets guests share a launch; never saved
 
     def _settings(self, group: dict[str, Any]) -> Any:
@@ -67,14 +69,18 @@ class Optimizer(torch.optim.Optimizer):
             self._check_group(self.defaults | param_group)
         super().add_param_group(param_group)
         group = self.param_groups[-1]
-        self._listed.append(list(group["params"]))
+        self._listed.append(list(map(id, group["params"])))
         if self._counter:
-            group[self._counter] = self._fit_counter(group, set()).clone()
+            group[self._counter] = self._resting_counter(group, group.get(self._counter))
 
-    def _fit_counter(self, group: dict[str, Any], taken: set[int]) -> Tensor:
-        assert self._counter
-        params = group["params"] or next((g["params"] for g in self.param_groups if g["params"]), [torch.empty(0)])
-        return fit(params[0], group.get(self._counter), Slot(self._counter, (), torch.int64), taken)
+    def _counter_home(self, group: dict[str, Any]) -> Tensor:
+        """A tensor on the device where the group's counter belongs."""
+        return next((each["params"][0] for each in (group, *self.param_groups) if each["params"]), torch.empty(0))
+
+    def _resting_counter(self, group: dict[str, Any], count: Any) -> Tensor:
+        """A new counter. Until a step it stays off the meta device, where it would have no value to save."""
+        home = self._counter_home(group)
+        return fit(torch.empty(0, device="cpu") if home.is_meta else home, count, _COUNTER, set()).clone()
 
     def _counters(self) -> list[Any]:
         return [group.get(self._counter) for group in self.param_groups] if self._counter else []
@@ -90,16 +96,14 @@ class Optimizer(torch.optim.Optimizer):
         return params, groups
 
     def _follow_swapped_parameters(self) -> None:
-        """accelerate and others replace a group's parameters in place; their state goes with them."""
-        current = {id(param) for param in self._listing()[0]}
+        """accelerate and others replace parameters by moved or sharded copies; their state goes with them."""
+        current = set(map(id, self._listing()[0]))
+        orphans = {id(key): key for key in self.state if id(key) not in current}
         for before, group in zip(self._listed, self.param_groups):
-            if len(before) == len(group["params"]):
-                for old, new in zip(before, group["params"]):
-                    if id(old) not in current and old in self.state:
-                        state = self.state.pop(old)
-                        if old.shape == new.shape and not self.state.get(new):
-                            self.state[new] = state
-        self._listed[:] = [list(group["params"]) for group in self.param_groups]
+            for key, new in zip(before, group["params"]):
+                if key in orphans and not self.state.get(new) and _is_copy(new, orphans[key]):
+                    self.state[new] = self.state.pop(orphans.pop(key))
+        self._listed[:] = [list(map(id, group["params"])) for group in self.param_groups]
 
     # Steps
 
@@ -163,7 +167,7 @@ class Optimizer(torch.optim.Optimizer):
         self._follow_swapped_parameters()
         taken = {sharding.local(param).data_ptr() for param in params.values()} - {0}
         fitted = {p: self._fit(p, self.state.get(p) or {}, taken) for index, p in params.items() if slots[index]}
-        counters = [self._fit_counter(group, taken) for group in self.param_groups if self._counter]
+        counters = [fit(self._counter_home(g), n, _COUNTER, taken) for g, n in zip(self.param_groups, self._counters())]
         self._guest_state = {p: fitted.pop(p) for p in roster.params[::-1][: roster.guests] if p in fitted}
         self._store(fitted)
         for group, counter in zip(self.param_groups, counters):
@@ -191,8 +195,16 @@ class Optimizer(torch.optim.Optimizer):
     @torch._disable_dynamo
     def state_dict(self) -> dict[str, Any]:
         """As `torch.optim`'s, with state for every trainable parameter, so that a fresh one is a template."""
-        self._fill_state()
-        state_dict = super().state_dict()
+        # accelerate passes the state through a checkpoint before it shards, when all of it may not fit.
+        if not wrappers.is_being_prepared():
+            self._fill_state()
+        listed = set(map(id, self._listing()[0]))
+        removed = [key for key in self.state if isinstance(key, Tensor) and id(key) not in listed]
+        aside = {key: self.state.pop(key) for key in removed}
+        try:
+            state_dict = super().state_dict()
+        finally:
+            self.state.update(aside)
         for group in state_dict.get("param_groups", ()):
             for key in checkpoint.RUN_SETTINGS:
                 group.pop(key, None)
@@ -203,9 +215,11 @@ class Optimizer(torch.optim.Optimizer):
         fitted = {}
         with torch.no_grad():
             for param in self._stateful_parameters():
-                usable = param.dtype in self._dtypes and not torch.nn.parameter.is_lazy(param)
-                if usable and param.requires_grad and self._lacks_state(param):
-                    fitted[param] = self._fit(param, self.state.get(param) or {}, set())
+                usable = param.dtype in self._dtypes and not (param.is_meta or torch.nn.parameter.is_lazy(param))
+                state = self.state.get(param) or {}
+                if usable and param.requires_grad and not has_form(param, state, self._all_slots(param)):
+                    with suppress(ValueError):  # state that does not fit is saved as it is; a step refuses it
+                        fitted[param] = self._fit(param, state, set())
         self._store(fitted)
 
     def _stateful_parameters(self) -> list[Tensor]:
@@ -214,14 +228,6 @@ class Optimizer(torch.optim.Optimizer):
     def _own_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Add what a subclass keeps outside `state` and the groups."""
         return state_dict
-
-    def _lacks_state(self, param: Tensor) -> bool:
-        state = self.state.get(param) or {}
-        values = [state.get(slot.key) for slot in self._all_slots(param)]
-        return any(not isinstance(value, Tensor) or value.is_meta for value in values) or any(
-            slot.shape is None and not sharding.is_placed_like(value, param)
-            for slot, value in zip(self._all_slots(param), values)
-        )
 
     @torch._disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -238,10 +244,9 @@ class Optimizer(torch.optim.Optimizer):
     def _load(self, state_dict: dict[str, Any]) -> None:
         checkpoint.check_groups(self._name, self.param_groups, state_dict)
         self._follow_swapped_parameters()
-        states = {}
-        for param, saved in checkpoint.saved_states(self.param_groups, state_dict):
-            if saved or self.state.get(param):
-                states[param] = self._read_state(param, saved)
+        states = {p: s for p, s in checkpoint.saved_states(self.param_groups, state_dict) if s or self.state.get(p)}
+        for param, saved in states.items():
+            checkpoint.check_state(self._name, param, saved, self._all_slots(param), self._required_state)
         groups = [
             self._read_group(group, saved, any(state_dict["state"].get(key) for key in saved["params"]))
             for group, saved in zip(self.param_groups, state_dict["param_groups"])
@@ -251,27 +256,18 @@ class Optimizer(torch.optim.Optimizer):
         checkpoint.keep_rate_tensors(self.param_groups, groups)
         for group, loaded in zip(self.param_groups, groups):
             checkpoint.overwrite(group, loaded, [self._counter or ""], written)
-        for param, state in states.items():
-            own = {key: value for key, value in (self.state.get(param) or {}).items() if key in state}
-            checkpoint.overwrite(own, state, [slot.key for slot in self._all_slots(param)], written)
+        # A parameter at a time, so that there is never a second copy of all the state.
+        for param, saved in checkpoint.safe_from_overwriting(states, self.state).items():
+            old, slots = self.state.get(param) or {}, [slot.key for slot in self._all_slots(param)]
+            state = self._fit(param, saved, set())
+            own = {key: value for key, value in old.items() if key in state}
+            checkpoint.overwrite(own, state, slots, written)
             states[param] = own
         self._store(states)
         indices = {key for group in state_dict["param_groups"] for key in group["params"]}
         for key, value in state_dict["state"].items():
             if key not in indices:
                 self.state[key] = checkpoint.detached_copy(value)
-
-    def _read_state(self, param: Tensor, saved: dict[str, Any]) -> dict[str, Any]:
-        if saved:
-            checkpoint.check_state(self._name, saved, self._required_state)
-        for slot in self._all_slots(param):
-            value, shape = saved.get(slot.key), param.shape if slot.shape is None else slot.shape
-            if isinstance(value, Tensor) and shape != () and value.shape != shape:
-                problem = f"its {slot.key!r} has the shape {tuple(value.shape)}, for {checks.describe(param)}"
-                raise checkpoint.refuse(self._name, problem)
-        saved = self._upgraded(saved)
-        fitted = self._fit(param, saved, set())
-        return {k: checkpoint.detached_copy(v) if _may_alias(v, saved.get(k)) else v for k, v in fitted.items()}
 
     def _read_group(self, group: dict[str, Any], saved: dict[str, Any], has_state: bool) -> dict[str, Any]:
         ignored = ("params", *checkpoint.RUN_SETTINGS)
@@ -281,7 +277,7 @@ class Optimizer(torch.optim.Optimizer):
             if has_state and self._counter not in saved:
                 problem = f"its groups have no {self._counter!r}, so it is another algorithm's"
                 raise checkpoint.refuse(self._name, problem)
-            loaded[self._counter] = self._fit_counter(group | {self._counter: saved.get(self._counter)}, set()).clone()
+            loaded[self._counter] = self._resting_counter(group, saved.get(self._counter))
         return loaded
 
     def __getstate__(self) -> dict[str, Any]:
@@ -295,7 +291,8 @@ class Optimizer(torch.optim.Optimizer):
             self._link_state()
 
 
-def _may_alias(fitted: Any, saved: Any) -> bool:
-    if not isinstance(fitted, Tensor) or not isinstance(saved, Tensor):
-        return fitted is saved
-    return sharding.local(fitted).untyped_storage().data_ptr() == sharding.local(saved).untyped_storage().data_ptr()
+def _is_copy(new: Tensor, old: Tensor) -> bool:
+    if new.shape != old.shape or new.is_meta or old.is_meta:
+        return False
+    shard = sharding.local(new.detach())
+    return torch.equal(shard, sharding.local(sharding.placed_like(old.detach(), new)).to(shard))

@@ -28,3 +28,13 @@ def update(scaler: Any, owner: object, overflow: Tensor) -> None:
     found_inf = overflow.to(torch.float32).reshape(())
     scaler._per_optimizer_states[id(owner)]["found_inf_per_device"] = {found_inf.device: found_inf}
     scaler.update()
+
+
+def undo_unscale(scaler: Any, owner: object, grads: list[Tensor]) -> None:
+    """Scale the gradients again if `unscale_(owner)` was called, as for clipping. An overflow stays one."""
+    record = scaler._per_optimizer_states.pop(id(owner), None) if is_in_use(scaler) else None
+    if record and record["found_inf_per_device"]:
+        found = torch.stack([flag.to(scaler._scale.device) for flag in record["found_inf_per_device"].values()])
+        factor = torch.where(found.any(), torch.nan, scaler._scale).reshape(())
+        for grad in grads:
+            grad.mul_(factor.to(grad.device))

@@ -66,14 +66,15 @@ class MeshSum:
         return all(place[dim] == 0 or not param.placements[dim].is_replicate() for dim in self.dims)
 
     def __call__(self, values: Tensor) -> Tensor:
+        summed = values if values.device.type == self.mesh.device_type else values.to(self.mesh.device_type)
         for group in self.groups:
-            dist.all_reduce(values, group=group)
-        return values
+            dist.all_reduce(summed, group=group)
+        return summed.to(values.device)  # FSDP may have offloaded the shards to the CPU
 
 
 def sum_over(group: Any, values: Tensor) -> Tensor:
     """An all-reduce that also works on a rank whose values are on the CPU for want of parameters."""
-    if values.is_cpu and dist.get_backend(group) == "nccl":
+    if values.is_cpu and torch.cuda.is_available() and dist.get_backend(group) not in ("gloo", "mpi"):
         values = values.to(torch.device("cuda"))
     dist.all_reduce(values, group=group)
     return values

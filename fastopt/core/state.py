@@ -40,6 +40,18 @@ class State(defaultdict):
         return True
 
 
+def has_form(param: Tensor, state: dict[str, Any], slots: Sequence[Slot]) -> bool:
+    """Whether a checkpoint of this state has the right keys, dtypes and shapes, wherever it is kept."""
+    return (REMAINDER.key not in state or REMAINDER in slots) and all(
+        isinstance(value := state.get(slot.key), Tensor)
+        and not value.is_meta
+        and value.dtype == (slot.dtype or working_dtype(param.dtype))
+        and value.shape == (param.shape if slot.shape is None else slot.shape)
+        and (slot.shape is not None or sharding.is_placed_like(value, param))
+        for slot in slots
+    )
+
+
 def fit_state(param: Tensor, state: dict[str, Any], slots: Sequence[Slot], taken: set[int]) -> dict[str, Any]:
     """The state as `slots` describe it, leaving `state` as it is. Tensors that fit are not copied.
 

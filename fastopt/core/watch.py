@@ -2,6 +2,8 @@
 
 from torch import Tensor
 
+from fastopt.reference.layout import is_lazy_view
+
 try:
     # Checks type, dtype, device, sizes and strides in C++, six times faster than Python can read them.
     from torch._C._dynamo.guards import TensorGuards
@@ -10,7 +12,7 @@ except ImportError:
 
 
 def _forms(tensors: list[Tensor]) -> list[tuple]:
-    return [(type(t), t.dtype, t.device, t.shape, t.stride(), t.is_neg(), t.is_conj()) for t in tensors]
+    return [(type(t), t.dtype, t.device, t.shape, t.stride(), is_lazy_view(t)) for t in tensors]
 
 
 def _distinct(tensors: list[Tensor]) -> list[Tensor]:

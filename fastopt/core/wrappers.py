@@ -26,10 +26,20 @@ def zero_group() -> Any:
     return cls and getattr(calling_object("_init_local_optimizer", cls), "process_group", None)
 
 
+def is_being_prepared() -> bool:
+    cls = getattr(sys.modules.get("accelerate.optimizer"), "AcceleratedOptimizer", None)
+    return cls is not None and calling_object("__init__", cls) is not None
+
+
+def live(cls: type) -> list[Any]:
+    """Every instance of a class. It scans the heap, so keep the result."""
+    gc.collect()  # what was dropped may linger in a cycle on some ranks only
+    return [item for item in gc.get_objects() if issubclass(type(item), cls)]
+
+
 def enclosing_modules(params: Sequence[Tensor]) -> list[nn.Module]:
-    """The outermost modules that hold any of `params`. It scans the heap, so keep the result."""
-    gc.collect()  # a wrapper that was dropped may linger in a cycle on some ranks only
-    modules = [item for item in gc.get_objects() if issubclass(type(item), nn.Module) and "_modules" in vars(item)]
+    """The outermost modules that hold any of `params`."""
+    modules = [module for module in live(nn.Module) if "_modules" in vars(module)]
     inner = {id(child) for module in modules for child in module.children()}
     wanted = set(map(id, params))
     return [m for m in modules if id(m) not in inner and not wanted.isdisjoint(map(id, m.parameters()))]

@@ -91,7 +91,8 @@ class _Lamb(FirstOrderOptimizer):
         dtype = torch.float64 if first.params and first.params[0].dtype == torch.float64 else torch.float32
         shown = self.grad_norm
         if shown is None or shown.device != first.batch.device or shown.dtype != dtype:
-            shown = self.grad_norm = torch.zeros((), dtype=dtype, device=first.batch.device)
+            with torch.inference_mode(False):
+                shown = self.grad_norm = torch.zeros((), dtype=dtype, device=first.batch.device)
         return (Clipping(max_norm, self.skip_nonfinite, shown),)
 
     def _total(self, plan: Plan, values: dict[int, Tensor]) -> Tensor:

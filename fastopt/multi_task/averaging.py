@@ -19,6 +19,7 @@ def average(totals: Totals, known: Sequence[Tensor], group: Any) -> None:
     known = [param for param in known if not sharding.is_sharded_type(param)]  # FSDP has averaged those
     listed = set(map(id, known))
     others = [e for key, e in totals.entries.items() if key not in listed and not sharding.is_sharded_type(e.param)]
+    others.sort(key=lambda entry: entry.reached_by)
     if not known and not others:
         return
     wanted = _agree(totals, known, others, group)
@@ -40,10 +41,14 @@ def _agree(totals: Totals, known: Sequence[Tensor], others: list[Entry], group: 
     tasks, device = totals.tasks or 0, (known[0] if known else others[0].param).device
     entries = [totals.entries.get(id(param)) or Entry(param, [None] * tasks) for param in known]
     reached = torch.tensor([grad is not None for entry in entries for grad in entry.grads], dtype=torch.float64)
-    # Parameters that no module lists are matched by the order in which they were met; their values check it.
+    # Parameters that no module lists are matched by the order in which they were met; their tasks and values check it.
     checksum = torch.zeros(1, dtype=torch.float64, device=device)
     for place, entry in enumerate(others, 1):
-        checksum += place * (entry.param.numel() + entry.param.sum(dtype=torch.float64).nan_to_num().to(device))
+        checksum += place * (
+            entry.param.numel()
+            + entry.reached_by % 1_000_003
+            + entry.param.sum(dtype=torch.float64).nan_to_num().to(device)
+        )
     message = torch.cat([reached.to(device), checksum, -checksum])
     dist.all_reduce(message, dist.ReduceOp.MAX, group=group)
     *anywhere, highest, lowest = message.tolist()

@@ -56,8 +56,10 @@ class MultiTaskOptimizer(Optimizer):
         if len(each) > tasks or (len(each) < tasks and not self._allows_fewer_losses):
             raise ValueError(f"{self._name} has {tasks} tasks, and was given {len(each)} losses. Pass one per task.")
         roots = {task: root for task, root in enumerate(passes.roots_of(losses, each)) if root is not None}
-        if not roots:
+        if not roots and not self._setting.averages:  # a rank with no data must still join the merge
             raise RuntimeError("None of the losses requires a gradient. Compute them outside torch.no_grad().")
+        if self._averages_over_tasks:
+            passes.warn_of_a_hidden_stack(losses)
         managed = self._listing()[0]
         for param in managed:
             checks.not_flattened(self._name, param)
@@ -75,6 +77,7 @@ class MultiTaskOptimizer(Optimizer):
                         self._totals.add(task, leaf, grad)
                     elif isinstance(leaf, torch.nn.Parameter) and self._can_merge(grad):
                         self._totals.add(0, leaf, grad)
+                        self._totals.entries[id(leaf)].reached_by |= 1 << task
                     else:  # such as an input, whose gradient is this rank's own
                         grad = grad.to(leaf.device)
                         leaf.grad = grad.clone() if leaf.grad is None else leaf.grad + grad
@@ -89,10 +92,10 @@ class MultiTaskOptimizer(Optimizer):
         if survey.compiled_outputs and self._averages_over_tasks:
             passes.check_heads_are_told_apart(list(roots.values()), survey)
         whole = self._setting.needs_whole_passes(managed, survey.leaves, survey.reentrant)
-        candidates = dict.fromkeys([*managed, *survey.leaves, *self._setting.replicated])
+        candidates = dict.fromkeys([*managed, *survey.leaves, *self._setting.unseen(survey.reentrant)])
         leaves = [leaf for leaf in candidates if leaf.requires_grad]
         strict = set(map(id, managed))
-        found, last = {}, max(roots)
+        found, last = {}, max(roots, default=0)
         with gradients.set_aside(leaves):
             for task, root in roots.items():
                 seed = torch.ones_like(losses[task])
@@ -128,8 +131,7 @@ class MultiTaskOptimizer(Optimizer):
                 for entry in totals.entries.values():
                     entry.grads = [None if grad is None else grad.to(entry.param.device) for grad in entry.grads]
             if self._setting.averages:
-                known = list(dict.fromkeys([*managed, *self._setting.replicated]))
-                averaging.average(totals, known, self._setting.group)
+                averaging.average(totals, self._setting.listed_alike(managed), self._setting.group)
             roster = self._roster(managed, groups)
             self._roster_vectors = vectors + [count] * roster.guests
             with self._planned(roster, merge[:3], self._roster_vectors) as plan:

@@ -55,6 +55,11 @@ class GradVac(MultiTaskOptimizer):
     ) -> None:
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise TypeError(f"{self._name} wraps an optimizer, such as torch.optim.AdamW(params), not {optimizer!r}.")
+        if isinstance(optimizer, torch.optim.LBFGS) or hasattr(optimizer, "curv_type"):
+            raise TypeError(
+                f"{type(optimizer).__name__} needs more of the loss than a merged .grad, so {self._name} cannot "
+                "wrap it. Use a first-order optimizer."
+            )
         self.optimizer = optimizer
         self.beta, self.reduction, self.group_by, self.target_update = (beta, reduction, group_by, target_update)
         self._set_up(backend, compensate=False)

@@ -1,5 +1,6 @@
 """Getting each task's gradients out of autograd, whatever the model is wrapped in."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,6 +36,20 @@ def roots_of(losses: Any, each: list[Tensor]) -> list[Any]:
         # Through the stack, each pass would send zeros into the other tasks' heads, as if it reached them.
         return [None if node is None else GradientEdge(node, output) for node, output in stack.next_functions]
     return [loss if loss.requires_grad else None for loss in each]
+
+
+def warn_of_a_hidden_stack(losses: Any) -> None:
+    node = getattr(losses, "grad_fn", None)
+    if type(node).__name__ == "StackBackward0":
+        return
+    while type(node).__name__.startswith(("Mul", "Div", "Add", "ToCopy", "View")):
+        node = next((child for child, _ in node.next_functions if child is not None), None)  # type: ignore[union-attr]
+    if type(node).__name__.startswith(("Stack", "Cat")):
+        warnings.warn(
+            'Through this tensor of losses every task reaches every head, so reduction="mean" divides the '
+            "heads' gradients too. Pass the losses as a list.",
+            stacklevel=2,
+        )
 
 
 def edge_of(root: Any) -> tuple[Any, int]:

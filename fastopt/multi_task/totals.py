@@ -13,6 +13,7 @@ class Entry:
     param: Tensor
     grads: list[Tensor | None]  # per task, all of one dtype
     owned: bool = False  # autograd's tensors may be shared or expanded, and are never written
+    reached_by: int = 0  # a bit per task, for a parameter that is not managed and so has one total
 
 
 class Totals:

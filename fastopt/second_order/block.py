@@ -73,6 +73,7 @@ class Block:
         saved = {
             "has_average": torch.tensor(self.running is not None),
             "has_inverse": torch.tensor(self.inverse is not None),
+            "roles": torch.tensor([name in self.roles for name in self.names]),
             "started": running.started,
             "l2_reg": torch.tensor(running.l2_reg, dtype=torch.float64),
             "average": by_index(running.averages),

@@ -74,6 +74,7 @@ class _Tally:
     """A layer's statistics for one batch, while they are being summed."""
 
     batch: int
+    backward: int  # autograd's number for the pass
     roles: Roles
     statistics: list[Tensor] | None = None
     waiting: list[Call] = field(default_factory=list)
@@ -97,7 +98,9 @@ class Recorder:
         self._calls: Counter[Block] = Counter()
         self._sizes: set[int] = set()
         self.accumulated = False  # whether `.grad` sums several batches, of which only the last is captured
-        self._in_grad: dict[Block, int] = {}
+        self._in_grad: set[Block] = set()
+        self.altered: list[str] = []  # subclasses that compute something else
+        self._compared: set[Block] = set()
         self._weights: Tensor | None = None
         handles = [
             block.module.register_forward_hook(_Hook(self, index), prepend=True, with_kwargs=True)
@@ -111,7 +114,7 @@ class Recorder:
         self._next_batch()
 
     def forget_gradients(self) -> None:
-        self.accumulated, self._in_grad = False, {}
+        self.accumulated, self._in_grad = False, set()
 
     def _next_batch(self) -> None:
         self._batch, self._backpropagated, self._calls, self._sizes = self._batch + 1, False, Counter(), set()
@@ -124,6 +127,8 @@ class Recorder:
         roles = [getattr(module, name) for name in block.names]
         if not any(param.requires_grad for param in roles):
             return None
+        if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+            return None  # torch.func and forward-mode passes are the user's own analysis
         if not isinstance(output, Tensor):
             raise _mismatch(block)
         if torch._C._current_graph_task_id() == -1:  # not activation checkpointing's second forward pass
@@ -131,6 +136,10 @@ class Recorder:
                 self._next_batch()
             self._calls[block] += 1
             self._sizes.add(len(block.kind.batched(module, output.detach())))
+            if block not in self._compared:
+                self._compared.add(block)
+                if not layers.acts_as_its_base(module, x, output):
+                    self.altered.append(block.name)
         if not (torch.is_grad_enabled() and output.requires_grad):
             return None
         safe = layers.is_stock(module) and roles[0].requires_grad and x.dtype == output.dtype == roles[0].dtype
@@ -141,13 +150,18 @@ class Recorder:
         block, module, kind = site.block, site.block.module, site.block.kind
         assert kind is not None
         self._backpropagated = True
-        tally = self._tallies.get(block)
+        tally, backward = self._tallies.get(block), torch._C._current_graph_task_id()
+        if tally is not None and tally.backward == backward and tally.batch != site.batch:
+            raise RuntimeError(
+                f"Layer {block.name!r} was called both before and after another backward pass, so its calls cannot "
+                "be joined. Run every forward pass of this loss after that one."
+            )
         if tally is None or tally.batch != site.batch or tally.finished or site in tally.seen:
             params = {name: getattr(module, name) for name in block.names}
-            tally = self._tallies[block] = _Tally(site.batch, {n: p for n, p in params.items() if p.requires_grad})
-            earlier = self._in_grad.get(block, site.batch) != site.batch
-            self.accumulated = earlier and any(param.grad is not None for param in params.values())
-            self._in_grad[block] = site.batch
+            roles = {name: param for name, param in params.items() if param.requires_grad}
+            tally = self._tallies[block] = _Tally(site.batch, backward, roles)
+            self.accumulated |= block in self._in_grad and any(param.grad is not None for param in roles.values())
+            self._in_grad.add(block)
         tally.seen.add(site)
         with torch.no_grad(), full_precision(g.device):
             x, g = kind.batched(module, x), kind.batched(module, g)
@@ -185,6 +199,7 @@ class Recorder:
         """Sum the curvature over backward passes, each a gradient for `output` and the samples' weights."""
         self._tallies = {}
         survey = graph.survey([(output.grad_fn, 0)])
+        leaves = list(dict.fromkeys([*survey.leaves, *self._model.parameters()]))
         scale = scaling.scale_of(self.scaler)
         try:
             self.listening = True
@@ -194,11 +209,11 @@ class Recorder:
                     seed, weights = seed * weights.sqrt()[:, None], None
                 seed = (seed if scale is None else seed * scale.to(seed.device)).to(output.dtype)
                 self._weights = weights
-                if survey.reentrant:
-                    with gradients.set_aside(list(dict.fromkeys([*survey.leaves, *self._model.parameters()]))):
+                with gradients.set_aside(leaves):  # a custom function may run a backward pass of its own
+                    if survey.reentrant:
                         output.backward(seed, retain_graph=True)
-                else:
-                    torch.autograd.grad(output, self._anchor, seed, retain_graph=True, allow_unused=True)
+                    else:
+                        torch.autograd.grad(output, self._anchor, seed, retain_graph=True, allow_unused=True)
                 for block, tally in self._tallies.items():
                     self._add_waiting(block, tally)
                     tally.seen.clear()

@@ -5,7 +5,7 @@ has the run's progress, under "second_order".
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -24,7 +24,7 @@ class Progress:
 
 
 def _summed(optimizer: Any) -> tuple[list[Tensor], list[Block]]:
-    return optimizer._listing()[0], [block for block in optimizer._blocks if block.roles]
+    return optimizer._listing()[0], optimizer._blocks
 
 
 def extended(optimizer: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -46,6 +46,14 @@ def extended(optimizer: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
     if optimizer.acc_steps > 1 or progress.sums.calls:
         groups[0][PROGRESS]["sums"] = progress.sums.saved(*_summed(optimizer))
     return state_dict | {"state": states}
+
+
+def _read(block: Block, params: list[Tensor], saved: dict[str, Any]) -> tuple:
+    """A layer that is frozen for now takes on the roles that its curvature was made for."""
+    roles = {name: param for name, param, has in zip(block.names, params, saved["roles"].tolist()) if has}
+    if any(param.requires_grad for param in params) and roles.keys() != block.roles.keys():
+        raise ValueError(f"its curvature is of {list(roles)}")
+    return roles, *replace(block, roles=roles).read(saved)
 
 
 def parsed(optimizer: Any, state_dict: dict[str, Any]) -> tuple[dict[str, Any], Callable[[], None]]:
@@ -74,7 +82,7 @@ def parsed(optimizer: Any, state_dict: dict[str, Any]) -> tuple[dict[str, Any], 
         try:
             if curvature and block.shape is None:
                 raise ValueError("it has a curvature")
-            curvatures[block] = block.read(curvature[0]) if curvature and block.roles else (None, None)
+            curvatures[block] = _read(block, own["params"], curvature[0]) if curvature else (block.roles, None, None)
         except ValueError as error:
             problem = f"for layer {block.name!r}, {error}; match curv_shapes, skip_layers and what is frozen"
             raise checkpoint.refuse(name, problem) from None
@@ -84,8 +92,8 @@ def parsed(optimizer: Any, state_dict: dict[str, Any]) -> tuple[dict[str, Any], 
         raise checkpoint.refuse(name, f"its partial sums are another model's ({error})") from None
 
     def commit() -> None:
-        for block, (running, inverse) in curvatures.items():
-            block.running, block.inverse = running, inverse
+        for block, loaded in curvatures.items():
+            block.roles, block.running, block.inverse = loaded
         optimizer._progress.updates, optimizer._progress.sums = int(saved["updates"]), sums
         optimizer.update_inv, optimizer.precondition_grad = saved["update_inv"], saved["precondition_grad"]
 

@@ -48,7 +48,9 @@ class Sums:
             "has_grad": tuple(param in self.grads for param in params),
             "has_statistics": tuple(block in self.statistics for block in blocks),
             "grads": by_index([self.grads[p] if p in self.grads else blank(p).zero_() for p in params]),
-            "statistics": {str(i): by_index(self.statistics.get(b) or b.zeros()) for i, b in enumerate(blocks)},
+            "statistics": {
+                str(i): by_index(self.statistics.get(b) or b.zeros()) for i, b in enumerate(blocks) if b.roles
+            },
         }
 
     @classmethod
@@ -57,6 +59,6 @@ class Sums:
         statistics = {
             block: fitted(saved["statistics"][str(index)], block.zeros())
             for index, block in enumerate(blocks)
-            if saved["has_statistics"][index]
+            if saved["has_statistics"][index] and block.roles
         }
         return cls(calls, {param: grad for param, grad, present in grads if present}, statistics, owned=True)

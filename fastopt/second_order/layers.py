@@ -104,5 +104,18 @@ def is_stock(module: nn.Module) -> bool:
     return type(module) in _KINDS
 
 
+def acts_as_its_base(module: nn.Module, x: Tensor, output: Tensor) -> bool:
+    """Whether a subclass gave its base class's output. BatchNorm is not run again, as it would count the batch."""
+    base: Any = next(cls for cls in type(module).__mro__ if cls in _KINDS)
+    if type(module).forward is base.forward or is_batch_norm(module) or output.is_meta:
+        return True
+    try:
+        with torch.no_grad():
+            expected = base.forward(module, x).float()
+            return not (output.float() - expected).norm() > 0.02 * expected.norm()
+    except RuntimeError:
+        return False
+
+
 def is_batch_norm(module: nn.Module | None) -> bool:
     return isinstance(module, nn.modules.batchnorm._BatchNorm)

@@ -1,5 +1,6 @@
 """SecondOrderOptimizer: its closures, its cycle of calls, and the order of an update."""
 
+import itertools
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -19,6 +20,11 @@ from fastopt.second_order.precondition import Preconditioner
 from fastopt.second_order.refresh import Refresh
 from fastopt.second_order.shapes import MatrixShape
 from fastopt.second_order.update import Update
+
+_UNCALLED = (
+    "Layer {!r} got a gradient without being called, so its preconditioner is the identity. "
+    "Name it in skip_layers to silence this."
+)
 
 
 class SecondOrderOptimizer(Optimizer):
@@ -207,7 +213,8 @@ class SecondOrderOptimizer(Optimizer):
     def _add_curvature_passes(self, output: Tensor, passes: Iterable[Any], shared_labels: bool) -> None:
         """`passes` is not started on an update that captures nothing."""
         if self._recorder.active:
-            later = [block.module for block in self._blocks[1:] if block.module is not None]
+            later = itertools.dropwhile(lambda module: module is not self._blocks[0].module, self.model.modules())
+            next(later, None)
             if shared_labels and any(layers.is_batch_norm(module) and module.training for module in later):
                 self._warn_once(
                     "A BatchNorm layer in training mode couples the samples, so the exact Fisher and Gauss-Newton "
@@ -236,15 +243,21 @@ class SecondOrderOptimizer(Optimizer):
             checks.gradient(self._name, param, grad, self._dtypes)
         group_settings = list(map(self._settings, self.param_groups))
 
+        for name in self._recorder.altered:
+            self._warn_once(
+                f"Layer {name!r} does not compute what its base class does, which its curvature assumes. "
+                "Name it in skip_layers if the difference matters."
+            )
         if self._recorder.accumulated:
             self._warn_once(
                 "Several backward passes were summed in .grad, but the curvature is of the last one's loss alone, "
-                "which must be an undivided mean. Accumulate with acc_steps and step(closure) instead."
+                "which must be an undivided mean. Add the losses first, or accumulate with acc_steps and step(closure)."
             )
         self._recorder.forget_gradients()
 
         progress = self._progress
         with torch.no_grad(), full_precision(self._listing()[0][0].device):
+            scaling.undo_unscale(self.scaler, self, list(grads.values()))
             sums = Sums(1, grads, self._recorder.statistics() if self._recorder.active else {})
             if has_closure and (self.acc_steps > 1 or progress.sums.calls):
                 sums = progress.sums.plus(sums)
@@ -290,15 +303,7 @@ class SecondOrderOptimizer(Optimizer):
             self._share_parameters()
         if overflow is not None:
             scaling.update(self.scaler, self, overflow)
-        return [
-            f"Layer {block.name!r} got a gradient without being called, so its preconditioner is the identity. "
-            "Name it in skip_layers to silence this."
-            for block in uncalled
-        ] + [
-            f"The curvature of layer {name!r} could not be inverted, so it keeps its previous preconditioner, or the "
-            "identity. Raise the damping, and check that its inputs and gradients are finite."
-            for name in refresh.failed
-        ]
+        return [_UNCALLED.format(block.name) for block in uncalled] + refresh.warnings()
 
     # What several ranks change
 

@@ -17,12 +17,14 @@ class Refresh:
         """Blend the statistics in, and start every inversion that is `due` or has never been made."""
         self.running: dict[Block, Running] = {}
         self.inverses: dict[Block, list[Tensor]] = {}
-        self.failed: list[str] = []
+        self._failed: list[str] = []
+        self._unseen: list[str] = []
         self._problems: dict[Block, list[factorise.Damped]] = {}
         self._checks: dict[Block, list[Tensor]] = {}
         for block, group in groups.items():
             running = block.blended(statistics[block], group) if block in statistics else block.running
             if running is None:
+                self._unseen.append(block.name)
                 continue
             self.running[block] = running
             if not due and block.inverse is not None:
@@ -55,7 +57,18 @@ class Refresh:
             if started and all(inverse is not None for inverse in inverses):
                 self.inverses[block] = inverses
             else:
-                self.failed.append(block.name)
+                self._failed.append(block.name)
+
+    def warnings(self) -> list[str]:
+        failed = (
+            "The curvature of layer {!r} could not be inverted, so it keeps its previous preconditioner, or the "
+            "identity. Raise the damping, and check that its inputs and gradients are finite."
+        )
+        unseen = (
+            "Layer {!r} has not been called on an update that captures, so its preconditioner is still the "
+            "identity. Lower curvature_interval if this lasts."
+        )
+        return [*map(failed.format, self._failed), *map(unseen.format, self._unseen)]
 
     def inverse_of(self, block: Block) -> list[Tensor] | None:
         return self.inverses.get(block, block.inverse)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fastopt
+from bench.counts import peak_bytes
 from fastopt.reference import adam
 from tests.support import (
     ALGORITHMS,
@@ -314,3 +315,34 @@ def test_a_compiled_training_step_does_not_recompile_as_the_rate_changes(cls, ba
         runs.append(params)
     assert graphs
     assert_same(*runs)
+
+
+@each(ALGORITHMS)
+def test_a_checkpoint_follows_a_cast_or_a_resize_before_the_first_step(cls):
+    (param,) = parameters([(3,)], torch.bfloat16)
+    optimizer = cls([param])
+    assert "remainder" in optimizer.state_dict()["state"][0]
+    param.data = torch.ones(5, dtype=torch.float64, device=DEVICE)
+    state = optimizer.state_dict()["state"][0]
+    assert "remainder" not in state and (state["exp_avg"].dtype, len(state["exp_avg"])) == (torch.float64, 5)
+
+
+@each(ALGORITHMS)
+def test_loading_makes_no_second_copy_and_may_swap_live_states(cls):
+    params = parameters([(1000,)] * 2)
+    optimizer = cls(params)
+    train(optimizer, params, 1)
+    expected, live = copy.deepcopy(optimizer.state_dict()), optimizer.state_dict()
+    assert peak_bytes(lambda: optimizer.load_state_dict(expected)) < params[0].nbytes
+    optimizer.load_state_dict(live | {"state": {0: live["state"][1], 1: live["state"][0]}})
+    assert_same(optimizer.state[params[1]], expected["state"][0])
+
+
+@each(ALGORITHMS)
+def test_a_first_step_in_inference_mode_spoils_no_later_one(cls):
+    params, expected = parameters(), parameters()
+    optimizer = cls(params)
+    give_gradients(params, 0)
+    with torch.inference_mode():
+        optimizer.step()
+    assert_same(train(optimizer, params, 1, 1), train(cls(expected), expected, 2))

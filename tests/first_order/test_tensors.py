@@ -288,3 +288,38 @@ def run_only_the_last_chunk(monkeypatch):
         table.chunks = table.chunk_bounds[1] = 1
 
     monkeypatch.setattr(Table, "__init__", shortened)
+
+
+@each(ALGORITHMS)
+def test_a_zero_gradient_that_has_no_memory(cls, backend):
+    runs = []
+    for lazy in (True, False):
+        params = parameters([(9,)])
+        optimizer = cls(params, backend=backend)
+        train(optimizer, params, 1)
+        params[0].grad = torch._efficientzerotensor(9, device=DEVICE) if lazy else torch.zeros(9, device=DEVICE)
+        optimizer.step()
+        runs.append(params)
+    assert_same(*runs)
+
+
+@each(ALGORITHMS)
+@pytest.mark.filterwarnings("ignore:No group")
+def test_an_infinite_weight_without_decay_stays_as_it_is(cls, backend):
+    (param,) = parameters([(2,)])
+    param.data[1] = -torch.inf
+    train(cls([param], weight_decay=0, backend=backend), [param], 2)
+    assert param[0].isfinite() and param[1] == -torch.inf
+
+
+@each(ALGORITHMS)
+def test_a_different_parameter_in_the_same_place_starts_afresh(cls):
+    old, new = parameters([(3,), (3,)])
+    optimizer = cls([old], lr=0.1)
+    train(optimizer, [old], 4)
+    optimizer.param_groups[0]["params"][0] = new
+    assert not optimizer.state_dict()["state"][0]["exp_avg"].any()
+    before = new.detach().clone()
+    train(optimizer, [new], 1)
+    assert (new - before).norm() < 0.2 * max(1, before.norm()) + 0.1 * new.grad.norm()
+    assert optimizer.state[old]["exp_avg"].any()

@@ -339,3 +339,16 @@ def test_the_reference_merges_on_the_meta_device(cls):
     method.backward([params[0].sum() + params[1].sum(), params[0].sum(), params[1].sum()])
     method.merge()
     assert all(tensor.is_meta for tensor in [params[0].grad, params[1].grad, *statistics_of(method)])
+
+
+def test_a_mean_over_a_weighted_stack_warns():
+    params = parameters()
+    with pytest.warns(UserWarning, match="as a list"):
+        build(fastopt.PCGrad, params, 2, reduction="mean").backward(2 * torch.stack([p.sum() for p in params]))
+
+
+def test_optimizers_that_need_more_than_a_gradient_are_refused():
+    model = torch.nn.Linear(2, 2)
+    for inner in (torch.optim.LBFGS(model.parameters()), fastopt.SecondOrderOptimizer(model, "Cov", {}, {})):
+        with pytest.raises(TypeError, match="first-order"):
+            fastopt.GradVac(inner, 2)

@@ -329,3 +329,65 @@ def test_accumulating_outside_the_optimizer_warns():
         optimizer.model(batch(seed)[0]).mean().backward()
     with pytest.warns(UserWarning, match="acc_steps"):
         optimizer.step()
+
+
+@pytest.mark.parametrize("acc_steps", [1, 2])
+def test_the_closure_may_unscale_to_clip(acc_steps):
+    runs = []
+    for scaler in (torch.amp.GradScaler(DEVICE.type, init_scale=64.0), torch.amp.GradScaler(enabled=False)):
+        optimizer = build(mlp(), scaler=scaler, acc_steps=acc_steps)
+        for seed in range(4):
+
+            def closure(optimizer=optimizer, seed=seed):
+                closure_for(optimizer, *batch(seed))()
+                optimizer.scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(optimizer.model.parameters(), 0.1)
+
+            optimizer.step(closure)
+        runs.append(list(optimizer.model.parameters()))
+    assert_close(*runs)
+
+
+@pytest.mark.parametrize("split", [2, 3])
+def test_a_run_resumes_while_a_layer_is_frozen(split):
+    models = [nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))).to(DEVICE) for _ in range(2)]
+    optimizer = build(models[0], acc_steps=2)
+    run(optimizer, range(2))
+    for model in models:
+        model[0].requires_grad_(False)
+    run(optimizer, range(2, split))
+    resumed = build(models[1], acc_steps=2)
+    models[1].load_state_dict(models[0].state_dict())
+    resumed.load_state_dict(optimizer.state_dict())
+    for each in (optimizer, resumed):
+        run(each, range(split, 4))
+        each.model.requires_grad_(True)
+    assert_same(run(resumed, range(2)), run(optimizer, range(2)))
+
+
+def test_passes_that_cannot_be_joined_do_not_go_unnoticed():
+    optimizer, data = build(mlp()), batch(0)[0].requires_grad_()
+    output = optimizer.model(data)
+    output.mean().backward(retain_graph=True)
+    output.square().mean().backward()
+    with pytest.warns(UserWarning, match="Add the losses first"):
+        optimizer.step()
+    loss = optimizer.model(data).mean()
+    (slope,) = torch.autograd.grad(loss, data, retain_graph=True)
+    with pytest.raises(RuntimeError, match="cannot be joined"):
+        (loss + optimizer.model(data + slope).mean()).backward()
+
+
+def test_torch_func_still_works_on_the_model():
+    optimizer, row = build(mlp()), batch(0)[0][0]
+    assert_close(torch.func.jacrev(optimizer.model)(row), torch.func.jacfwd(optimizer.model)(row))
+
+
+def test_a_subclass_that_permutes_by_itself_warns():
+    class ChannelNorm(nn.LayerNorm):
+        def forward(self, x):
+            return super().forward(x.mT).mT
+
+    optimizer = build(nn.Sequential(ChannelNorm(3), nn.Flatten()).to(DEVICE))
+    with pytest.warns(UserWarning, match="does not compute what its base class does"):
+        optimizer.step(closure_for(optimizer, *batch(0, shape=(3, 3))))

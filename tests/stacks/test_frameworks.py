@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import fastopt
 from tests.multi_task.support import statistics_of
-from tests.support import ALGORITHMS, DEVICE, assert_close, assert_same, each, train
+from tests.support import ALGORITHMS, DEVICE, assert_close, assert_same, clones, each, train
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 OPTIONS = {"lr": 0.02, "weight_decay": 0.1}
@@ -180,3 +181,22 @@ def test_timms_factory_builds_each_optimizer(cls):
     assert type(optimizer) is cls
     expected = train(make(cls, direct, betas=(0.8, 0.9)), list(direct.parameters()), 2)
     assert_same(train(optimizer, list(ours.parameters()), 2), expected)
+
+
+@each(ALGORITHMS)
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_accelerate_makes_no_state_before_it_has_sharded(cls, device):
+    accelerate = pytest.importorskip("accelerate")
+    optimizer = cls(nn.Linear(3, 3, device=device).parameters())
+    accelerate.Accelerator().prepare_optimizer(optimizer)
+    assert len(optimizer.state) == 0
+
+
+def test_timms_distributed_checkpoint_loads_in_part(tmp_path):
+    old = pytest.importorskip("timm.optim").Lamb(theirs := list(Net().to(DEVICE).parameters()), **OPTIONS)
+    new = fastopt.Lamb(ours := clones(train(old, theirs, 3)))
+    dcp.save(old.state_dict(), checkpoint_id=tmp_path)
+    state = new.state_dict()
+    dcp.load(state, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    new.load_state_dict(state)
+    assert_close(train(new, ours, 3, 3), train(old, theirs, 3, 3))

@@ -1,4 +1,5 @@
 import contextlib
+import copy
 
 import pytest
 import torch
@@ -100,8 +101,9 @@ def test_ranks_may_reach_different_heads(cls, ranks):
 def check_cost():
     params = [nn.Parameter(torch.ones(3)) for _ in range(40)]
     method = build(fastopt.GradVac, params, 3)
-    method.backward([torch.stack(params).pow(power).sum() for power in (1, 2, 3)])
-    cost = count(method.merge)
+    for _ in range(2):
+        method.backward([torch.stack(params).pow(power).sum() for power in (1, 2, 3)])
+        cost = count(method.merge)
     assert (len(cost.collectives), cost.reads) == (2, 1)
 
 
@@ -192,3 +194,27 @@ def test_metabalance_without_num_tasks_does_not_silently_lose_its_norms(tmp_path
     dcp.load(state, checkpoint_id=tmp_path)
     with pytest.raises(ValueError, match="num_tasks"):
         fresh.load_state_dict(state["method"])
+
+
+def check_loose_parts(case):
+    model, single = Heads(), Heads()
+    if case == "copy on one rank" and dist.get_rank() == 0:
+        holder = nn.ModuleList([model, copy.deepcopy(model)])  # noqa: F841
+    methods = [method_for(fastopt.GradVac, model, 2), method_for(fastopt.GradVac, single, 2, process_group=False)]
+    heads = [copy.deepcopy(model.heads[2]) for _ in methods]
+    for method, trunk, head, part in zip(methods, (model.stem, single.stem), heads, (own, whole)):
+        x = trunk(part(joined(0)))
+        y = checkpoint(head, x, use_reentrant=True) if case == "hidden head" else head(x)
+        losses = [x.square().mean(), y.square().mean()]
+        if case == "idle rank":
+            rows = trunk(joined(0))
+            losses = [each * (2 if part is own else 1) for each in (rows.square().mean(), rows.sin().mean())]
+            losses = [loss.detach() for loss in losses] if part is own and dist.get_rank() == 1 else losses
+        method.backward(losses)
+        method.merge()
+    assert_close(*([trunk.weight.grad, head.weight.grad] for trunk, head in zip((model.stem, single.stem), heads)))
+
+
+@pytest.mark.parametrize("case", ["copy on one rank", "hidden head", "idle rank"])
+def test_parts_outside_the_model_are_averaged_too(case, ranks):
+    ranks(2, check_loose_parts, case)
