@@ -160,11 +160,11 @@ def host_times(device: torch.device, counts: tuple[int, ...]) -> Iterator[Worklo
             functools.partial(_parameters, [(1,)] * count, device),
             {"tensors": count, "layerwise": layerwise},
         )
-        yield Workload("host", name, tensors, contenders, passes=15, rounds=max(3, 1000 // count), facts=facts)
+        yield Workload("host", name, tensors, contenders, passes=15, rounds=max(5, 3000 // count), facts=facts)
     contenders = [Contender(name, KERNELS, _merging(name, KERNELS)) for name in ("GradVac", "MetaBalance")]
     contenders.append(Contender("GradVac", "TorchJD", _torchjd))
     tensors = functools.partial(_task_gradients, [(1,)] * 161, 4, device)
-    yield Workload("host", "161 tensors, 4 tasks", tensors, contenders, passes=15, rounds=8)
+    yield Workload("host", "161 tensors, 4 tasks", tensors, contenders, passes=15, rounds=20)
 
 
 def _task_gradients(shapes: models.Shapes, tasks: int, device: torch.device) -> list[tuple[nn.Parameter, list]]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from fastopt.kernels import access, adam, precision, sums
 from fastopt.kernels.runtime import DTYPES, inline
 from fastopt.kernels.table import Table, table_of
+from fastopt.kernels.tuning import ROOMY_REGISTERS
 from fastopt.reference.batch import Batch
 from fastopt.reference.chain import NORM_EPS, SMALLEST_NORM, Chain
 
@@ -133,7 +134,7 @@ def _sweep(batch: Batch, stage: str, totals: Tensor | None = None, gathered: boo
     table.sweep(
         _chain_sweep, partials, partials if totals is None else totals, int(gathered), STAGE=stage,
         WEIGHT=DTYPES[batch.held["weight"][0].dtype], GRAD=DTYPES[batch.given["output"][0].dtype],
-        COMPENSATED="remainder" in batch.held,
+        COMPENSATED="remainder" in batch.held, maxnreg=ROOMY_REGISTERS,
     )  # fmt: skip
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from fastopt.kernels import access, precision, sums
 from fastopt.kernels.runtime import DTYPES, inline
 from fastopt.kernels.table import Table
+from fastopt.kernels.tuning import ROOMY_REGISTERS
 from fastopt.reference.batch import Batch
 from fastopt.reference.merging import Merge
 
@@ -187,7 +188,7 @@ def combine(batch: Batch, merge: Merge, totals: Tensor, weights: Tensor) -> None
     batch.cache.sweep(
         _combine_sweep, weights, totals, totals.numel() - 1, TASKS=merge.tasks, SIDE=min(merge.tasks, _ONE_SWEEP),
         GRAD=_grad_dtype(batch), OUTPUT=DTYPES[batch.given["output"][0].dtype], enable_fp_fusion=True,
-        maxnreg=168,  # left to choose, ptxas spills a word in some variants to fit one more program
+        maxnreg=ROOMY_REGISTERS,
     )  # fmt: skip
 
 

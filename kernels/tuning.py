@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# For sweeps in which ptxas, left to choose, spills a few words to fit one more program. Three still fit.
+ROOMY_REGISTERS = 168
+
 
 @dataclass
 class Tuning:

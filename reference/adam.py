@@ -1,5 +1,6 @@
 """The pieces of Adam that LAMB, RAdam and RangerLars share. Nothing here waits for the device."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -8,7 +9,10 @@ import torch
 from torch import Tensor
 
 from fastopt.reference.batch import Batch, Row, Step
-from fastopt.reference.precision import scalar_dtype, working_dtype
+from fastopt.reference.layout import lies_like, memory_order
+from fastopt.reference.precision import scalar_dtype
+
+_ENDLESS = torch.full((), math.inf, dtype=torch.float32, device="cpu")
 
 
 class Direction(NamedTuple):
@@ -23,15 +27,22 @@ class Scratch:
     """One buffer that a step's tensors use in turn. Fresh memory costs a CPU more than the arithmetic."""
 
     def __init__(self, batch: Batch) -> None:
-        weights = batch.held["weight"]
-        self.buffer = torch.empty(
-            max(map(Tensor.numel, weights), default=0),
-            dtype=working_dtype(weights[0].dtype) if weights else torch.float32,
-            device=batch.device,
-        )
+        self._size = max(map(Tensor.numel, batch.held["weight"]), default=0)
+        self._buffer: Tensor | None = None
 
     def like(self, dense: Tensor) -> Tensor:
-        return self.buffer.as_strided(dense.shape, dense.stride())
+        if self._buffer is None:
+            self._buffer = torch.empty(self._size, dtype=dense.dtype, device=dense.device)
+        return self._buffer.as_strided(dense.shape, dense.stride())
+
+
+def is_on_host(tensor: Tensor) -> bool:
+    """Whether reading its values is no wait."""
+    return tensor.is_cpu
+
+
+def number(scalar: Tensor | float) -> Any:
+    return scalar.tolist() if isinstance(scalar, Tensor) and is_on_host(scalar) else scalar
 
 
 def read_gradient(row: Row, weight: Tensor, factor: Tensor | float | None, l2: float, scratch: Scratch) -> Tensor:
@@ -39,7 +50,7 @@ def read_gradient(row: Row, weight: Tensor, factor: Tensor | float | None, l2: f
     grad, moment = row["grad"], row["exp_avg"]
     if grad.dtype != moment.dtype:
         grad = scratch.like(moment).copy_(grad)
-    if factor is not None:
+    if factor is not None and not (type(factor) is float and factor == 1):
         grad = torch.mul(grad, factor, out=scratch.like(moment))
     return torch.add(grad, weight, alpha=l2, out=scratch.like(moment)) if l2 else grad
 
@@ -56,6 +67,25 @@ def direction(row: Row, scalars: Direction, scratch: Scratch) -> Tensor:
     root = torch.sqrt(row["exp_avg_sq"], out=scratch.like(row["exp_avg_sq"]))
     denominator = root.mul_(scalars.root_gain).add_(scalars.eps)
     return torch.div(row["exp_avg"], denominator, out=denominator).mul_(scalars.gain)
+
+
+def can_fuse(row: Row, grad: Tensor, scalars: Direction) -> bool:
+    moment = row["exp_avg"]
+    on_host = all(type(scalar) is float for scalar in scalars) and is_on_host(moment) and type(moment) is Tensor
+    return on_host and bool(scalars.root_gain) and lies_like(grad, moment)
+
+
+def add_direction_fused(target: Tensor, row: Row, grad: Tensor, beta1: float, beta2: float, scalars: Any) -> None:
+    """`update_moments`, then target += `direction`, in the one pass of PyTorch's Adam for the CPU.
+
+    That is three times as fast. An infinite step count turns its own bias corrections off.
+    """
+    tensors = (target, grad.data, row["exp_avg"], row["exp_avg_sq"])  # it would mark `.grad` itself as written
+    lists: list[Any] = [[tensor if tensor.is_contiguous() else memory_order(tensor)] for tensor in tensors]
+    lists += [[], [_ENDLESS]]
+    lr, eps = -scalars.gain / scalars.root_gain, scalars.eps / scalars.root_gain
+    fused_adam: Any = torch._fused_adam_
+    fused_adam(*lists, lr=lr, beta1=beta1, beta2=beta2, weight_decay=0.0, eps=eps, amsgrad=False, maximize=False)
 
 
 def rectified_directions(batch: Batch, settings: Sequence[Any], at_five: bool) -> list[Direction]:
@@ -78,7 +108,9 @@ def rectified_directions(batch: Batch, settings: Sequence[Any], at_five: bool) -
             torch.where(rectified, eps, torch.ones_like(t)),
         )
         dtype = batch.held["exp_avg"][0].dtype
-        directions.update(zip(indices, map(Direction, *(x.to(dtype).unbind() for x in scalars))))
+        directions.update(
+            zip(indices, map(Direction, *(x.tolist() if is_on_host(x) else x.to(dtype) for x in scalars)))
+        )
     return [directions[index] for index in range(len(batch.groups))]
 
 
@@ -99,7 +131,7 @@ def advance_counters(step: Step, skip: Tensor | None) -> None:
 
 def may_hold(flag: Tensor) -> bool:
     """False only where a flag can be seen to be false without a wait, which saves a CPU needless passes."""
-    return not flag.is_cpu or bool(flag.tolist())
+    return not is_on_host(flag) or bool(flag.tolist())
 
 
 @contextmanager

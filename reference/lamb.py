@@ -63,8 +63,8 @@ def _gradient_square(batch: Batch, unscale: Tensor | None) -> Tensor:
 def _rule(s: Settings, counter: Tensor) -> Rule:
     direction = adam.Direction(1.0, 1.0, s.eps)
     if s.bias_correction:
-        t = counter.to(scalar_dtype(counter.device)) + 1
-        direction = adam.Direction(1 / (1 - s.beta1**t), (1 - s.beta2**t).rsqrt(), s.eps)
+        t = adam.number(counter.to(scalar_dtype(counter.device)) + 1)
+        direction = adam.Direction(1 / (1 - s.beta1**t), (1 - s.beta2**t) ** -0.5, s.eps)
     shrink = s.decoupled * s.lr * (s.lr / s.max_lr if s.max_lr else 1) if s.decoupled else None
     cap = 1.0 if s.trust_clip else math.inf
     return Rule(s.lr, s.beta1, s.beta2, direction, s.decay, s.l2, shrink, s.averaging, s.caution, s.adapt, cap)

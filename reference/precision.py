@@ -1,5 +1,7 @@
 """The dtypes that arithmetic runs in, and the remainder that makes a 16-bit weight exact."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,7 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.itemsize < 4 else dtype
 
 
+@functools.cache
 def scalar_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64  # Apple's GPUs have no float64
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fastopt.reference import adam
 from fastopt.reference.batch import Batch, Stages, Step
+from fastopt.reference.layout import is_dense
 from fastopt.reference.precision import read_weight, write_weight
 
 
@@ -26,14 +27,19 @@ def radam(batch: Batch, settings: Sequence[Settings], step: Step) -> Stages:
     scratch = adam.Scratch(batch)
     for row, group, direction in zip(batch.rows(), batch.groups, directions):
         s = settings[group]
+        lr = adam.number(s.lr)
         factor = (-1.0 if unscale is None else -unscale) if s.maximize else unscale
         with adam.undone_if(skip, row):
             weight = read_weight(row)
             grad = adam.read_gradient(row, weight, factor, 0 if s.decoupled else s.weight_decay, scratch)
-            adam.update_moments(row, grad, s.beta1, s.beta2)
             if s.decoupled and s.weight_decay:
-                weight.mul_(1 - s.lr * s.weight_decay)
-            weight.sub_(adam.direction(row, direction._replace(gain=s.lr * direction.gain), scratch))
+                weight.mul_(1 - lr * s.weight_decay)
+            descent = direction._replace(gain=-lr * direction.gain)
+            if adam.can_fuse(row, grad, descent) and is_dense(weight):
+                adam.add_direction_fused(weight, row, grad, s.beta1, s.beta2, descent)
+            else:
+                adam.update_moments(row, grad, s.beta1, s.beta2)
+                weight.add_(adam.direction(row, descent, scratch))
             write_weight(row, weight)
             row["step"].add_(1)
     yield from ()  # it needs nothing from other batches

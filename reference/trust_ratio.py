@@ -30,13 +30,19 @@ class Rule(NamedTuple):
 
 def trust_ratio_step(batch: Batch, rules: list[Rule], factor: Tensor | None, skip: Tensor | None) -> Stages:
     """Step each tensor while it is in the cache; a shard must first wait for the other ranks' sums."""
-    scratch, shard_sums = adam.Scratch(batch), []
+    factor = factor if factor is None else adam.number(factor)
+    scratch, spare, shard_sums = adam.Scratch(batch), adam.Scratch(batch), []
     for row, rule, size, counted in zip(batch.rows(), rules, batch.sizes, batch.counted):
         with adam.undone_if(skip, row):
             weight = read_weight(row)
             grad = adam.read_gradient(row, weight, factor, rule.l2, scratch)
-            adam.update_moments(row, grad, rule.beta1, rule.beta2, rule.averaging)
-            update, kept = _update(row, rule, weight, factor, scratch)
+            if rule.averaging and not rule.caution and adam.can_fuse(row, grad, rule.direction):
+                update, kept = spare.like(row["exp_avg"]), None
+                update = torch.mul(weight, rule.decay, out=update) if rule.decay else update.zero_()
+                adam.add_direction_fused(update, row, grad, rule.beta1, rule.beta2, rule.direction)
+            else:
+                adam.update_moments(row, grad, rule.beta1, rule.beta2, rule.averaging)
+                update, kept = _update(row, rule, weight, factor, scratch)
             sums = [squared_weight_norm(row, weight), squared_norm(update)]
             if kept is not None:
                 sums += [(update * weight).sum().to(sums[0].dtype), kept.sum().to(sums[0].dtype)]

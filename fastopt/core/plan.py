@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, compress, repeat
-from operator import is_, is_not, itemgetter
+from operator import is_, itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -48,6 +48,7 @@ class Part:
     slots: Sequence[Slot] = ()
     mesh_sum: sharding.MeshSum | None = None
     wrapped: bool = False  # DTensor or complex, which backends see as plain real tensors
+    present: Sequence[list[bool] | None] = ()  # per given column, where it has a tensor; None for everywhere
 
     def function(self, algorithm: str, name: str | None = None) -> Any:
         return getattr(backends.module(self.package, algorithm), name or algorithm)
@@ -80,7 +81,9 @@ class Plan:
         """`slots` has the state of each active parameter, by its place in the roster."""
         self.parts = _parts(roster, slots, backend)
         self._params, self._groups, self._gaps = roster.params, roster.groups, roster.gaps()
-        self._has_gaps = any(map(any, self._gaps))
+        for part in self.parts:
+            masks = ([not gaps[index] for index in part.indices] for gaps in self._gaps)
+            part.present = [None if all(mask) else mask if any(mask) else [] for mask in masks]
         self._state_keys: list[Any] = []
         self._state_places: list[list[int]] = []
         self._watch: Watch | None = None
@@ -109,9 +112,8 @@ class Plan:
                         scalars.append(column[0])
                     else:
                         (scalars if slot.shape == () else arrays).extend(column)
-                given += chain.from_iterable(part.batch.given.values())
-            if self._has_gaps:
-                given = list(compress(given, map(is_not, given, repeat(None))))
+                for column, mask in zip(part.batch.given.values(), part.present):
+                    given += column if mask is None else compress(column, mask)
             addresses = list(map(Tensor.data_ptr, chain(scalars, arrays)))
             if self._watch is None:
                 self._watch, self._addresses = Watch(arrays + given), addresses

@@ -263,17 +263,18 @@ def test_an_overflow_under_a_scaler_changes_nothing(cls, route, backend):
 
 
 @each(ALGORITHMS)
-def test_the_references_branch_free_form_for_a_gpu_gives_the_same_bits(cls, monkeypatch):
+def test_the_references_form_for_a_gpu_agrees_with_its_shortcuts_for_a_cpu(cls, monkeypatch):
     runs = []
     for _ in range(2):
-        params = parameters(dtype=torch.bfloat16)
-        optimizer = cls(params, lr=0.1, backend="reference")
-        for step in range(8):
+        params = parameters()
+        optimizer = cls(params, lr=0.1, weight_decay=0.1, backend="reference")
+        for step in range(9):
             optimizer.found_inf = torch.tensor(float(step in (0, 5)))
             train(optimizer, params, 1, step)
-        runs.append(snapshot(optimizer))
-        monkeypatch.setattr(adam, "may_hold", lambda flag: True)
-    assert_same(*runs)
+        runs.append([params, optimizer.state_dict()["state"]])
+        monkeypatch.setattr(adam, "is_on_host", lambda tensor: False)
+    assert_close(*runs)
+    assert params[0].grad._version == 0
 
 
 @each(FIRST_ORDER)
