@@ -26,7 +26,7 @@ PACKAGES = ("torch", "triton", "timm", "torchjd", "torch-optimi", "apex", "deeps
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=SUITES, help="run these suites, without the kernels' check")
+    parser.add_argument("--only", nargs="+", choices=SUITES, help="run and replace only these suites' results")
     parser.add_argument("--tune", action="store_true", help="sweep chunk size and warps, and print the best")
     parser.add_argument("--quick", action="store_true", help="use tiny tensors, to exercise the benchmark itself")
     parser.add_argument("--json", type=Path, help="where to save the results (default: results/DEVICE.json)")
@@ -88,6 +88,10 @@ def main() -> int:
     code = pytest.main([str(Path(__file__).with_name("turns.py")), *options.split()], plugins=[session])
     results["records"] = session.records
     path = arguments.json or Path("results", f"{'tune' if arguments.tune else device.type}.json")
+    earlier = json.loads(path.read_text()) if arguments.only and path.exists() else {}
+    if all(earlier.get("machine", {}).get(key) == results["machine"][key] for key in ("name", "versions")):
+        kept = [record for record in earlier["records"] if record["suite"] not in suites]
+        results = earlier | results | {"records": kept + session.records}
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(results, indent=1) + "\n")
     print(f"\nSaved {path} after {time.monotonic() - start:.0f} s.\n\n{_summary(results, suites)}")

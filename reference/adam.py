@@ -24,16 +24,20 @@ class Direction(NamedTuple):
 
 
 class Scratch:
-    """One buffer that a step's tensors use in turn. Fresh memory costs a CPU more than the arithmetic."""
+    """One buffer that a step's tensors use in turn. A CPU keeps it, as fresh memory costs more than arithmetic."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batch, name: str = "main") -> None:
         self._size = max(map(Tensor.numel, batch.held["weight"]), default=0)
-        self._buffer: Tensor | None = None
+        if batch.device.type == "cpu" and batch.cache is None:
+            batch.cache = {}
+        self._buffers, self._name = {} if batch.cache is None else batch.cache, name
 
     def like(self, dense: Tensor) -> Tensor:
-        if self._buffer is None:
-            self._buffer = torch.empty(self._size, dtype=dense.dtype, device=dense.device)
-        return self._buffer.as_strided(dense.shape, dense.stride())
+        buffer = self._buffers.get(self._name)
+        if buffer is None:
+            with torch.inference_mode(False):
+                buffer = self._buffers[self._name] = torch.empty(self._size, dtype=dense.dtype, device=dense.device)
+        return buffer.as_strided(dense.shape, dense.stride())
 
 
 def is_on_host(tensor: Tensor) -> bool:

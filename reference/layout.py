@@ -34,4 +34,6 @@ def lies_like(tensor: Tensor, weight: Tensor) -> bool:
 
 def memory_order(tensor: Tensor) -> Tensor:
     """The elements as one vector in any order: a view, unless the tensor has gaps."""
+    if tensor.dim() == 1:
+        return tensor
     return tensor.as_strided((tensor.numel(),), (1,)) if is_dense(tensor) else tensor.reshape(-1)

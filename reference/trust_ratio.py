@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ class Rule(NamedTuple):
 def trust_ratio_step(batch: Batch, rules: list[Rule], factor: Tensor | None, skip: Tensor | None) -> Stages:
     """Step each tensor while it is in the cache; a shard must first wait for the other ranks' sums."""
     factor = factor if factor is None else adam.number(factor)
-    scratch, spare, shard_sums = adam.Scratch(batch), adam.Scratch(batch), []
+    scratch, spare, shard_sums = adam.Scratch(batch), adam.Scratch(batch, "spare"), []
     for row, rule, size, counted in zip(batch.rows(), rules, batch.sizes, batch.counted):
         with adam.undone_if(skip, row):
             weight = read_weight(row)
@@ -81,12 +81,16 @@ def _apply(row: Row, rule: Rule, weight: Tensor, update: Tensor, sums: Sequence[
     if rule.shrink is not None:
         weight.sub_(weight * rule.shrink)
         weight_square = weight_square * (1 - rule.shrink) ** 2
-    weight_norm = row["weight_norm"].copy_(weight_square.sqrt())
-    update_norm = row["adam_norm"].copy_(update_square.sqrt())
-    ratio = row["trust_ratio"]
-    if rule.adapt:
-        torch.div(weight_norm, update_norm, out=ratio).clamp_(max=rule.cap)
-        ratio.masked_fill_(~(torch.minimum(weight_norm, update_norm) > 0), 1)
+    # A square that underflows in the working dtype counts as zero, as in the kernels and the originals.
+    weight_norm, update_norm = (adam.number(each.to(update.dtype)) ** 0.5 for each in (weight_square, update_square))
+    if not rule.adapt:
+        ratio: Any = 1.0
+    elif isinstance(weight_norm, float):
+        ratio = min(weight_norm / update_norm, rule.cap) if weight_norm > 0 and update_norm > 0 else 1.0
     else:
-        ratio.fill_(1)
-    write_weight(row, weight.addcmul_(update, rule.lr * ratio, value=-1))
+        ratio = torch.where((weight_norm > 0) & (update_norm > 0), (weight_norm / update_norm).clamp(max=rule.cap), 1)
+    for name, value in (("weight_norm", weight_norm), ("adam_norm", update_norm), ("trust_ratio", ratio)):
+        row[name].copy_(value)
+    step = adam.number(rule.lr) * ratio
+    moved = weight.addcmul_(update, step, value=-1) if isinstance(step, Tensor) else weight.sub_(update, alpha=step)
+    write_weight(row, moved)

@@ -134,3 +134,10 @@ def test_a_weight_and_its_remainder_hold_a_float32(dtype):
 def test_the_references_norm_is_accurate_at_fifty_million_elements():
     values = torch.full((50_000_001,), 0.1)
     assert squared_norm(values).item() == pytest.approx(values.numel() * values[0].item() ** 2, rel=1e-6)
+
+
+def test_an_update_whose_norm_underflows_takes_no_trust_ratio(backend):
+    param = ones(torch.float32)
+    optimizer = fastopt.Lamb([param], weight_decay=0, always_adapt=True, backend=backend)
+    constant_gradient(optimizer, param, 1, 1e-33)
+    assert optimizer.state[param]["trust_ratio"] == 1 and (param == 1).all()
