@@ -10,7 +10,7 @@ def register_with_timm() -> None:
     try:
         from timm.optim._optim_factory import OptimInfo, default_registry
     except ImportError as error:
-        raise ImportError("register_with_timm needs timm 1.0.12 or later: pip install -U timm") from error
+        raise ImportError("register_with_timm needs a recent timm: pip install -U timm") from error
     for cls in (Lamb, RAdam, RangerLars):
         # timm reads only what follows the last underscore, so "fast_lamb" would select its own.
         name = f"fast{cls.__name__.lower()}"
