@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fastopt.kernels.merging import blank_weights
 from fastopt.kernels.runtime import inline
+from fastopt.kernels.tuning import ROOMY_REGISTERS
 from fastopt.reference.batch import Batch
 from fastopt.reference.gradvac import CANCELLED, MAX_TARGET, Vaccine
 from fastopt.reference.merging import Merge
@@ -97,6 +98,6 @@ def gradvac(batch: Batch, merge: Merge, vaccine: Vaccine, totals: Tensor) -> Ten
     batch.cache.launch(
         _gradvac_weights, (merge.vectors,), totals, vaccine.targets, vaccine.merges, weights,
         merge.tasks, vaccine.seed, vaccine.beta, int(vaccine.always),
-        SIDE=side, MAX_TARGET=MAX_TARGET, CANCELLED=CANCELLED, num_warps=side // 8,
+        SIDE=side, MAX_TARGET=MAX_TARGET, CANCELLED=CANCELLED, num_warps=side // 8, maxnreg=ROOMY_REGISTERS,
     )  # fmt: skip
     return weights

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-# For sweeps in which ptxas, left to choose, spills a few words to fit one more program. Three still fit.
+# For kernels in which ptxas, left to choose, spills a few words to fit one more program.
 ROOMY_REGISTERS = 168
 
 

@@ -54,11 +54,12 @@ def main(capability, everything):
     for arguments in merges:
         launch_merges(*arguments)
 
-    most = {}
+    most, spills = {}, []
     for binary in driver.binaries:
         registers, spilled = binary.resources()
-        assert not spilled, f"{binary.name} spills {spilled} bytes on sm_{capability}"
+        spills += [f"{binary.name} spills {spilled} bytes at {registers} registers"] * bool(spilled)
         most[binary.name] = max(registers, most.get(binary.name, 0))
+    assert not spills, f"on sm_{capability}: {spills}"
     print(f"sm_{capability}: {len(driver.binaries)} variants, no spills, most registers {most}")
 
 
