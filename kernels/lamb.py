@@ -9,6 +9,7 @@ import triton.language as tl
 
 from fastopt.kernels import access, adam, precision, sums
 from fastopt.kernels.trust_ratio import Trust, trust_ratio_step
+from fastopt.kernels.tuning import ROOMY_REGISTERS
 from fastopt.reference.batch import Batch, Stages, Step, Total
 from fastopt.reference.lamb import Clipping, Settings
 
@@ -68,7 +69,8 @@ def lamb(batch: Batch, settings: Sequence[Settings], step: Step, clipping: Clipp
         writable = clipping.shown.device == batch.device and clipping.shown.dtype == torch.float32
         numbers = (clipping.max_norm or 0.0, clipping.skip_nonfinite)
         launch = adam.begin(batch, settings, step, clipping.shown if writable else None, numbers)
-        launch.table.sweep(_gradient_sweep, sums.partials_of(launch.table), GRAD=launch.dtypes["GRAD"])
+        partials = sums.partials_of(launch.table)
+        launch.table.sweep(_gradient_sweep, partials, GRAD=launch.dtypes["GRAD"], maxnreg=ROOMY_REGISTERS)
         grad_square = yield Total(sums.total(launch.table))
     launch.table.per_tensor(_lamb_rules, launch.rules, grad_square)
     yield from trust_ratio_step(batch, launch)

@@ -11,7 +11,7 @@ from torch import Tensor
 from fastopt.kernels import access, precision, sums
 from fastopt.kernels.runtime import DTYPES, inline
 from fastopt.kernels.table import Table
-from fastopt.kernels.tuning import ROOMY_REGISTERS
+from fastopt.kernels.tuning import ALL_REGISTERS, ROOMY_REGISTERS
 from fastopt.reference.batch import Batch
 from fastopt.reference.merging import Merge
 
@@ -178,6 +178,7 @@ def statistics(batch: Batch, merge: Merge) -> Tensor:
     table.sweep(
         _statistics_sweep, partials, totals, totals.numel() - 1, times=times,
         TASKS=tasks, SIDE=side, PART=part, PRODUCTS=products, GRAD=_grad_dtype(batch), enable_fp_fusion=True,
+        maxnreg=ALL_REGISTERS,
     )  # fmt: skip
     grid = (merge.vectors, -(-entries // 4))
     table.launch(_sum_statistics, grid, partials, table.chunk_bounds, totals, table.chunks, entries, num_warps=8)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 # For kernels in which ptxas, left to choose, spills a few words to fit one more program.
 ROOMY_REGISTERS = 168
+ALL_REGISTERS = 255
 
 
 @dataclass
