@@ -11,6 +11,7 @@ import triton.language as tl
 
 from fastopt.kernels import access, adam, precision, sums
 from fastopt.kernels.runtime import inline
+from fastopt.kernels.tuning import ROOMY_REGISTERS
 from fastopt.reference.batch import Batch, PerTensor, Stages
 
 
@@ -144,7 +145,7 @@ def _apply_sweep(
 def trust_ratio_step(batch: Batch, launch: adam.Launch) -> Stages:
     table = launch.table
     table.stage_in(batch)
-    table.sweep(_moments_sweep, launch.rules, sums.partials_of(table), **launch.dtypes)
+    table.sweep(_moments_sweep, launch.rules, sums.partials_of(table), maxnreg=ROOMY_REGISTERS, **launch.dtypes)
     totals = sums.per_tensor(table, 4)
     if batch.sharded:
         totals = yield PerTensor(totals)
