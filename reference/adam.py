@@ -82,7 +82,7 @@ def can_fuse(row: Row, grad: Tensor, scalars: Direction) -> bool:
 def add_direction_fused(target: Tensor, row: Row, grad: Tensor, beta1: float, beta2: float, scalars: Any) -> None:
     """`update_moments`, then target += `direction`, in the one pass of PyTorch's Adam for the CPU.
 
-    That is three times as fast. An infinite step count turns its own bias corrections off.
+    An infinite step count turns its own bias corrections off.
     """
     tensors = (target, grad.data, row["exp_avg"], row["exp_avg_sq"])  # it would mark `.grad` itself as written
     lists: list[Any] = [[tensor if tensor.is_contiguous() else memory_order(tensor)] for tensor in tensors]

@@ -37,8 +37,8 @@ def trust_ratio_step(batch: Batch, rules: list[Rule], factor: Tensor | None, ski
             weight = read_weight(row)
             grad = adam.read_gradient(row, weight, factor, rule.l2, scratch)
             if rule.averaging and not rule.caution and adam.can_fuse(row, grad, rule.direction):
-                update, kept = spare.like(row["exp_avg"]), None
-                update = torch.mul(weight, rule.decay, out=update) if rule.decay else update.zero_()
+                buffer, kept = spare.like(row["exp_avg"]), None
+                update = torch.mul(weight, rule.decay, out=buffer) if rule.decay else buffer.zero_()
                 adam.add_direction_fused(update, row, grad, rule.beta1, rule.beta2, rule.direction)
             else:
                 adam.update_moments(row, grad, rule.beta1, rule.beta2, rule.averaging)

@@ -49,7 +49,7 @@ def check_state(
     if saved and (missing := [key for key in required if key not in saved]):
         raise refuse(owner, f"a parameter's state has {list(saved)} but not {missing}, so it is another algorithm's")
     for slot in slots:
-        value, shape = saved.get(slot.key), param.shape if slot.shape is None else slot.shape
+        value, shape = saved.get(slot.key), slot.shape_for(param)
         if isinstance(value, Tensor):
             found, fits = f"the shape {tuple(value.shape)}", value.numel() == 1 if shape == () else value.shape == shape
         else:

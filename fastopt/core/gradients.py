@@ -33,7 +33,7 @@ def outputs(params: list[Any], earlier: list[Any]) -> list[Tensor | None]:
     if not uses and all(map(is_not, params, repeat(None))):
         dtypes = list(map(attrgetter("dtype"), params))
         if dtypes == list(map(attrgetter("grad_dtype"), params)):
-            return list(map(torch.empty_like, params))  # the usual case, at half the host's time
+            return list(map(torch.empty_like, params))  # the usual case, without a Python call for each
     return [None if param is None else _output(param, grad, uses) for param, grad in zip(params, earlier)]
 
 

@@ -21,6 +21,12 @@ class Slot(NamedTuple):
     initial: float = 0.0
     diagnostic: bool = False  # written for the user, and never read by a step
 
+    def shape_for(self, param: Tensor) -> tuple[int, ...]:
+        return param.shape if self.shape is None else self.shape
+
+    def dtype_for(self, param: Tensor) -> torch.dtype:
+        return self.dtype or working_dtype(param.dtype)
+
 
 REMAINDER = Slot("remainder", dtype=torch.int16)
 
@@ -45,8 +51,8 @@ def has_form(param: Tensor, state: dict[str, Any], slots: Sequence[Slot]) -> boo
     return (REMAINDER.key not in state or REMAINDER in slots) and all(
         isinstance(value := state.get(slot.key), Tensor)
         and not value.is_meta
-        and value.dtype == (slot.dtype or working_dtype(param.dtype))
-        and value.shape == (param.shape if slot.shape is None else slot.shape)
+        and value.dtype == slot.dtype_for(param)
+        and value.shape == slot.shape_for(param)
         and (slot.shape is not None or sharding.is_placed_like(value, param))
         for slot in slots
     )
@@ -64,8 +70,7 @@ def fit_state(param: Tensor, state: dict[str, Any], slots: Sequence[Slot], taken
 
 
 def fit(param: Tensor, value: Any, slot: Slot, taken: set[int]) -> Tensor:
-    dtype = slot.dtype or working_dtype(param.dtype)
-    shape = param.shape if slot.shape is None else slot.shape
+    dtype, shape = slot.dtype_for(param), slot.shape_for(param)
     if isinstance(value, Tensor) and value.is_meta and not param.is_meta:
         value = None
     if isinstance(value, Tensor) and value.shape != shape:

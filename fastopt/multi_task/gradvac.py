@@ -66,8 +66,8 @@ class GradVac(MultiTaskOptimizer):
         self._set_up_tasks(checks.integer("num_tasks", num_tasks), scaler, process_group, cpu_offload)
         self._describe(num_tasks, 0)
         self.__setstate__({})  # sets up the hooks; `Optimizer.__init__` would replace the groups
-        self._running = _Running(torch.zeros(0), torch.zeros((), dtype=torch.int64), checks.integer("seed", seed, 0))
-        self._running.targets = torch.zeros(self._target_shape())
+        targets, merges = torch.zeros(self._target_shape()), torch.zeros((), dtype=torch.int64)
+        self._running = _Running(targets, merges, checks.integer("seed", seed, 0))
         self._fit_running()
 
     @property
