@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from tests.ranks import ranks  # noqa: F401
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 if "PYTEST_XDIST_WORKER" in os.environ:

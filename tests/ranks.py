@@ -1,3 +1,5 @@
+"""The `ranks` fixture, which runs a function in several real processes."""
+
 import datetime
 import multiprocessing
 import os
