@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 import fastopt
 from fastopt.core import backends
+from fastopt.first_order import registry
 
 STEPS = 7  # past RAdam's switch and Lookahead's first synchronisation
 TOLERANCE = 1e-4  # of the distance that the weights travel
@@ -20,9 +21,9 @@ TOLERANCE = 1e-4  # of the distance that the weights travel
 Step = Callable[[Callable[[], list[Tensor]]], object]
 
 
-def _first_order(cls: type, lr: float) -> Callable[[nn.Module, str], Step]:
+def _first_order(cls: type) -> Callable[[nn.Module, str], Step]:
     def build(model: nn.Module, backend: str) -> Step:
-        optimizer = cls(model.parameters(), lr=lr, backend=backend)
+        optimizer = cls(model.parameters(), lr=0.02, backend=backend)
         return lambda losses: optimizer.step(lambda: torch.stack(losses()).sum().backward())
 
     return build
@@ -50,8 +51,7 @@ def _second_order(model: nn.Module, backend: str) -> Step:
 
 
 OPTIMIZERS = {
-    **{cls.__name__: _first_order(cls, 0.05) for cls in (fastopt.NvLamb, fastopt.Lamb, fastopt.FusedLAMB)},
-    **{cls.__name__: _first_order(cls, 0.1) for cls in (fastopt.RAdam, fastopt.RangerLars)},
+    **{cls.__name__: _first_order(cls) for cls in registry.classes()},
     "MetaBalance": _metabalance,
     **{cls.__name__: _surgery(cls) for cls in (fastopt.GradVac, fastopt.PCGrad, fastopt.GradVacAMP)},
     "SecondOrderOptimizer": _second_order,

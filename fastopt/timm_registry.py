@@ -1,18 +1,14 @@
 """Making the optimizers available to timm's factory."""
 
-from fastopt.first_order.lamb import Lamb
-from fastopt.first_order.radam import RAdam
-from fastopt.first_order.rangerlars import RangerLars
+import inspect
+
+from fastopt.compat import timm
+from fastopt.first_order import registry
 
 
 def register_with_timm() -> None:
-    """Add "fastlamb", "fastradam" and "fastrangerlars" to the names that `create_optimizer_v2` knows."""
-    try:
-        from timm.optim._optim_factory import OptimInfo, default_registry
-    except ImportError as error:
-        raise ImportError("register_with_timm needs a recent timm: pip install -U timm") from error
-    for cls in (Lamb, RAdam, RangerLars):
+    """Add "fastlamb", "fastadamw", "fastradam" and "fastrangerlars" to the names that `create_optimizer_v2` knows."""
+    for name, cls in registry.by_algorithm().items():
+        takes = inspect.signature(cls).parameters
         # timm reads only what follows the last underscore, so "fast_lamb" would select its own.
-        name = f"fast{cls.__name__.lower()}"
-        if name not in default_registry.list_optimizers():
-            default_registry.register(OptimInfo(name, cls, f"fastopt's fused {cls.__name__}", has_betas=True))
+        timm.register(f"fast{name}", cls, f"fastopt's fused {cls.__name__}", "eps" in takes, "betas" in takes)

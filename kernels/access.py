@@ -1,80 +1,105 @@
-"""The device's side of a multi-tensor launch: reading `table.py`'s words, and walking a chunk.
-
-A sweep goes over its chunk in two loops. The first makes 16-byte accesses, and covers all but the
-last few elements if every address is aligned. The second covers the rest with narrow ones. An element
-has the same place in its tile in both, so that sums do not depend on alignment.
-"""
-
-from typing import Any, NamedTuple
+"""The device's side of the table: reading the records that `layout.py` declares, by name."""
 
 import triton.language as tl
 
 from fastopt.kernels.runtime import inline
 
 
-class Chunk(NamedTuple):
-    tensor: Any
-    row: Any
-    start: Any  # in elements from the tensor's first; 64-bit
-    length: Any
-    is_first: Any
+@inline
+def field(at: tl.tensor, RECORD: tl.constexpr, NAME: tl.constexpr) -> tl.tensor:
+    """One field of the record at a pointer. A float is as wide as the pointer's words."""
+    if RECORD.kind(NAME) == "record":
+        value = unpack(at + RECORD.offset(NAME), RECORD.inner(NAME))
+    else:
+        value = tl.load(at + RECORD.offset(NAME))
+        if RECORD.kind(NAME) == "bool":
+            value = value != 0
+        elif RECORD.kind(NAME) == "float":
+            value = value.to(tl.float64 if value.dtype.primitive_bitwidth == 64 else tl.float32, bitcast=True)
+    return value
 
 
 @inline
-def row_of(rows: tl.tensor, tensor: tl.tensor) -> tl.tensor:
-    return rows + tensor * 20  # table.ROW_WORDS
+def unpack(at: tl.tensor, RECORD: tl.constexpr) -> tl.tuple:
+    """The whole record, as its NamedTuple. The compiler drops the loads of fields that are not used."""
+    return RECORD.cls(*[field(at, RECORD, name) for name in RECORD.names()])
 
 
 @inline
-def locate(rows: tl.tensor, owners: tl.tensor, index: tl.tensor) -> Chunk:
-    tensor = tl.load(owners + index)
-    row = row_of(rows, tensor)
-    size = tl.load(row + 2)
-    start = (index - tl.load(row + 1)) * size
-    return Chunk(tensor, row, start, tl.minimum(tl.load(row) - start, size).to(tl.int32), start == 0)
+def pack(at: tl.tensor, record: tl.tuple, mask: tl.tensor, RECORD: tl.constexpr) -> None:
+    """Store a record in 32-bit words."""
+    for index in tl.static_range(len(record)):
+        _pack_field(at, RECORD.get(record, RECORD.names()[index]), mask, RECORD, RECORD.names()[index])
 
 
 @inline
-def own_tensors(rows: tl.tensor, fresh: tl.tensor) -> tuple:
-    """For a per-tensor kernel: each thread's tensor and row, and whether it has one."""
-    tensor = tl.program_id(0) * 32 + tl.arange(0, 32)
-    exists = tensor < tl.load(fresh)
-    return tensor, row_of(rows, tl.where(exists, tensor, 0)), exists
+def _pack_field(at: tl.tensor, value: tl.tensor, mask: tl.tensor, RECORD: tl.constexpr, NAME: tl.constexpr) -> None:
+    if RECORD.kind(NAME) == "record":
+        pack(at + RECORD.offset(NAME), value, mask, RECORD.inner(NAME))
+    elif RECORD.kind(NAME) == "float":
+        tl.store(at + RECORD.offset(NAME), tl.cast(value, tl.float32).to(tl.int32, bitcast=True), mask=mask)
+    else:
+        tl.store(at + RECORD.offset(NAME), tl.cast(value, tl.int32), mask=mask)
 
 
 @inline
-def whole_size(row: tl.tensor) -> tl.tensor:
-    return tl.load(row + 5)
+def counts(table: tl.tensor, LAYOUT: tl.constexpr) -> tl.tuple:
+    COUNTS: tl.constexpr = LAYOUT.counts
+    return unpack(table, COUNTS)
 
 
 @inline
-def is_counted(row: tl.tensor) -> tl.tensor:
-    return tl.load(row + 6) != 0
+def header(table: tl.tensor, LAYOUT: tl.constexpr) -> tl.tuple:
+    HEADER: tl.constexpr = LAYOUT.header
+    return unpack(table + LAYOUT.header_at, HEADER)
 
 
 @inline
-def vector_of(row: tl.tensor) -> tl.tensor:
-    return tl.load(row + 8)
+def chunk_at(chunks: tl.tensor, index: tl.tensor, LAYOUT: tl.constexpr) -> tl.tuple:
+    CHUNK: tl.constexpr = LAYOUT.chunk
+    return unpack(chunks + index.to(tl.int64) * CHUNK.words, CHUNK)
 
 
 @inline
-def held(row: tl.tensor, column: tl.constexpr) -> tl.tensor:
-    return tl.load(row + (9 + column))
+def row_of(table: tl.tensor, tensor: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    return table + LAYOUT.rows_at + tensor * LAYOUT.row.words
 
 
 @inline
-def given(row: tl.tensor, fresh: tl.tensor, column: tl.tensor) -> tl.tensor:
-    return tl.load(fresh + tl.load(row + 4) + column * tl.load(fresh))
+def own_tensors(table: tl.tensor, LAYOUT: tl.constexpr, LANES: tl.constexpr) -> tuple:
+    """For a per-tensor kernel: each thread's tensor, and whether it has one. Those that have none read the first."""
+    tensor = tl.program_id(0) * LANES + tl.arange(0, LANES)
+    exists = tensor < counts(table, LAYOUT).tensors
+    return tl.where(exists, tensor, 0), exists
 
 
 @inline
-def header_pointer(fresh: tl.tensor, index: tl.constexpr) -> tl.tensor:
-    return tl.load(fresh + (3 + index))
+def column(row: tl.tensor, NAME: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
+    """One of a row's `TensorFacts`, or an address."""
+    ROW: tl.constexpr = LAYOUT.row
+    return field(row, ROW, NAME)
 
 
 @inline
-def header_number(fresh: tl.tensor, index: tl.constexpr) -> tl.tensor:
-    return tl.load(fresh + (6 + index)).to(tl.float64, bitcast=True)
+def group_facts(group: tl.tensor, LAYOUT: tl.constexpr) -> tl.tuple:
+    GROUP: tl.constexpr = LAYOUT.group
+    return unpack(group, GROUP)
+
+
+@inline
+def config(group: tl.tensor, LAYOUT: tl.constexpr) -> tl.tuple:
+    """A group's Config, with its numbers in float64 and a tensor learning rate read."""
+    return LAYOUT.config.cls(*[_setting(group, name, LAYOUT) for name in LAYOUT.config.names()])
+
+
+@inline
+def _setting(group: tl.tensor, NAME: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
+    CONFIG: tl.constexpr = LAYOUT.config
+    value = field(group + LAYOUT.config_at, CONFIG, NAME)
+    if NAME == "lr":
+        facts = group_facts(group, LAYOUT)
+        value += scalar_at(facts.lr_float32, tl.float32, 0.0) + scalar_at(facts.lr_float64, tl.float64, 0.0)
+    return value
 
 
 @inline
@@ -84,69 +109,9 @@ def scalar_at(address: tl.tensor, dtype: tl.constexpr, default: tl.constexpr) ->
 
 
 @inline
-def group_of(row: tl.tensor, fresh: tl.tensor) -> tl.tensor:
-    return fresh + tl.load(row + 3)
-
-
-@inline
-def setting(group: tl.tensor, index: tl.constexpr) -> tl.tensor:
-    return tl.load(group + (4 + index)).to(tl.float64, bitcast=True)
-
-
-@inline
-def settings(group: tl.tensor, COUNT: tl.constexpr) -> tuple:
-    """A group's settings in float64, in the order of the reference's `Settings`, `lr` first."""
-    single = scalar_at(tl.load(group + 2), tl.float32, 0.0).to(tl.float64)
-    values = (setting(group, 0) + single + scalar_at(tl.load(group + 3), tl.float64, 0.0),)
-    for index in tl.static_range(1, COUNT):
-        values = values + (setting(group, index),)  # type: ignore[assignment]
-    return values
-
-
-@inline
-def coming_count(group: tl.tensor) -> tl.tensor:
-    return tl.load(tl.load(group).to(tl.pointer_type(tl.int64))) + 1
-
-
-@inline
-def advance_counters(fresh: tl.tensor, TILE: tl.constexpr) -> None:
-    """Share the groups among this launch's programs. It must come after every launch that reads them."""
-    groups = tl.load(fresh + 1)
-    first = tl.program_id(0).to(tl.int64) * TILE
-    while first < groups:
-        index = first + tl.arange(0, TILE)
-        group = fresh + 8 + index * tl.load(fresh + 2)  # table.HEADER_WORDS
-        advances = tl.load(group + 1, mask=index < groups, other=0) != 0
-        counter = tl.load(group, mask=advances, other=0).to(tl.pointer_type(tl.int64))
-        tl.store(counter, tl.load(counter, mask=advances) + 1, mask=advances)
-        first += tl.num_programs(0).to(tl.int64) * TILE
-
-
-@inline
-def tiles(chunk: Chunk, given_bits: tl.tensor, WIDE: tl.constexpr, TILE: tl.constexpr) -> tuple:
-    """A loop's first tile and its range of elements. `given_bits` is the OR of the given addresses."""
-    aligned = ((tl.load(chunk.row + 7) | given_bits) & 15) == 0
-    boundary = tl.where(aligned, chunk.length // 8, 0) * 8
-    if WIDE:
-        low, high = boundary * 0, boundary
-    else:
-        low, high = boundary, tl.where(boundary < chunk.length, chunk.length, 0)
-    return low // TILE, low, high
-
-
-@inline
-def elements(tile: tl.tensor, low: tl.tensor, high: tl.tensor, TILE: tl.constexpr) -> tuple:
-    offsets = tile * TILE + tl.arange(0, TILE)
-    return offsets, (offsets >= low) & (offsets < high)
-
-
-@inline
-def pointer(address: tl.tensor, chunk: Chunk, dtype: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:
-    """The chunk's first element. The hint holds only on a value made in this very function."""
-    first = address.to(tl.pointer_type(dtype)) + chunk.start
-    if WIDE:
-        first = tl.multiple_of(first, 16)
-    return first
+def pointer(address: tl.tensor, start: tl.tensor, dtype: tl.constexpr, ALIGNMENT: tl.constexpr) -> tl.tensor:
+    """To an element that is known to lie at a multiple of that many bytes. A false promise crashes a GPU."""
+    return tl.multiple_of(address.to(tl.pointer_type(dtype)) + start, ALIGNMENT)  # holds only where the value is made
 
 
 @inline

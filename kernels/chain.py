@@ -3,159 +3,256 @@
 A sweep ends wherever a norm is needed. One that no group's settings call for is not launched.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastopt.kernels import access, adam, precision, sums
-from fastopt.kernels.runtime import DTYPES, inline
-from fastopt.kernels.table import Table, table_of
+from fastopt.core.batch import Batch
+from fastopt.kernels import access, sums, sweep
+from fastopt.kernels.adam import plus_share
+from fastopt.kernels.layout import record_of
+from fastopt.kernels.precision import Cell, load, store, store_if
+from fastopt.kernels.runtime import inline, kernel_named
+from fastopt.kernels.sweep import Sweep, loop_of
+from fastopt.kernels.table import Table
 from fastopt.kernels.tuning import ROOMY_REGISTERS
-from fastopt.reference.batch import Batch
+from fastopt.kernels.workspace import Chunks
 from fastopt.reference.chain import NORM_EPS, SMALLEST_NORM, Chain
 
-_COLUMNS = ("weight", "remainder", "momentum_buffer", "grad_ema")
 _SMALLEST_NORM, _NORM_EPS = tl.constexpr(SMALLEST_NORM), tl.constexpr(NORM_EPS)
 
 
-class _Scalars(NamedTuple):
-    gain: Any  # what d, or the weight when rescaling, is first multiplied by
-    decay: Any
-    momentum: Any
-    average: Any
-    kept: Any  # 1 - average
-    correction: Any
-    lr: Any
+class Header(NamedTuple):
+    factor: float
+    gathered: bool
+    kl_clip: float  # 0 for none
+
+
+class Known(NamedTuple):
+    """What a stage's scalars are made from, beside the tensor's Config. The sums are the last stage's."""
+
+    header: Header
+    weight_square: float
+    direction_square: float
+    kl_sum: float
+    has_divisor: bool
+
+
+class Squares(NamedTuple):
+    weight: float
+    direction: float
 
 
 @inline
-def _norm_ratio(numerator: tl.tensor, weight_norm: tl.tensor, square: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    return tl.where(wanted & (weight_norm > _SMALLEST_NORM), numerator / (tl.sqrt(square) + _NORM_EPS), 1.0)
+def _norm_ratio(numerator: tl.tensor, weight_square: tl.tensor, square: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    ratio = tl.where(tl.sqrt(weight_square) > _SMALLEST_NORM, numerator / (tl.sqrt(square) + _NORM_EPS), 1.0)
+    return tl.where(wanted, ratio, 1.0).to(tl.float32)
 
 
 @inline
-def _scalars(chunk: access.Chunk, fresh: tl.tensor, totals: tl.tensor, STAGE: tl.constexpr) -> _Scalars:
-    s = access.settings(access.group_of(chunk.row, fresh), 12)
-    (lr, raw_decay, raw_momentum, raw_average, raw_lars, decay, momentum, average, lars, correction, target, _) = s
-    own = totals + 2 * chunk.tensor
-    if STAGE == "raw":
-        gain, decay, momentum, average = access.header_number(fresh, 0), raw_decay, raw_momentum, raw_average
-        correction = tl.full([], 1.0, tl.float64)
-    elif STAGE == "smooth":
-        kl_clip = access.header_number(fresh, 1)
-        kl_sum = tl.load(totals, mask=kl_clip > 0, other=0.0)
-        gain = tl.where(kl_sum <= kl_clip, 1.0, tl.sqrt(kl_clip / kl_sum))
-    elif STAGE == "rescale":
-        square = tl.load(own)
-        gain = _norm_ratio(target, tl.sqrt(square), square, target > 0)
-    else:
-        wanted = (raw_lars if STAGE == "precondition" else lars) != 0
-        weight_norm = tl.sqrt(tl.load(own, mask=wanted, other=0.0))
-        gain = _norm_ratio(weight_norm, weight_norm, tl.load(own + 1, mask=wanted, other=0.0), wanted)
-    return _Scalars(
-        gain.to(tl.float32), decay.to(tl.float32), momentum.to(tl.float32), average.to(tl.float32),
-        (1.0 - average).to(tl.float32), correction.to(tl.float32), lr.to(tl.float32),
-    )  # fmt: skip
+def _lars(known: Known, wanted: tl.tensor) -> tl.tensor:
+    return _norm_ratio(tl.sqrt(known.weight_square), known.weight_square, known.direction_square, wanted)
+
+
+# d ← correction · EMA(MOM(gain · d + decay · θ)), before the preconditioner and after it
+
+
+class Smoothing(NamedTuple):
+    gain: float
+    decay: float
+    momentum: float
+    average: float
+    kept: float  # 1 − average
+    correction: float
+    has_momentum: bool
+    has_average: bool
+    from_direction: bool
+    from_grad: bool
 
 
 @inline
-def _blend(
-    buffers: tl.tensor, mask: tl.tensor, d: tl.tensor, old: tl.tensor, new: tl.tensor, on: tl.tensor
-) -> tl.tensor:
-    """If it is `on`, buffer ← old · buffer + new · d, and d ← buffer."""
-    mask = access.only_if(on, mask)
-    blended = old * precision.load(buffers, mask) + new * d
-    tl.store(buffers, blended, mask=mask)
-    return tl.where(on, blended, d)
+def _smoothing(
+    gain: tl.tensor,
+    decay: tl.tensor,
+    momentum: tl.tensor,
+    average: tl.tensor,
+    correction: tl.tensor,
+    gathered: tl.tensor,
+) -> Smoothing:
+    return Smoothing(
+        gain=tl.cast(gain, tl.float32),
+        decay=tl.cast(decay, tl.float32),
+        momentum=tl.cast(momentum, tl.float32),
+        average=tl.cast(average, tl.float32),
+        kept=tl.cast(1.0 - average, tl.float32),
+        correction=tl.cast(correction, tl.float32),
+        has_momentum=momentum != 0,
+        has_average=average != 1,
+        from_direction=gathered,
+        from_grad=gathered == 0,
+    )
 
 
-@triton.jit(do_not_specialize=["gathered"])
-def _chain_sweep(
-    rows: tl.tensor, owners: tl.tensor, fresh: tl.tensor, partials: tl.tensor, totals: tl.tensor, gathered: tl.int32,
-    STAGE: tl.constexpr, WEIGHT: tl.constexpr, GRAD: tl.constexpr, COMPENSATED: tl.constexpr, TILE: tl.constexpr,
+@inline
+def _begin_raw(c: tl.tuple, known: Known) -> Smoothing:
+    return _smoothing(known.header.factor, c.raw_decay, c.raw_momentum, c.raw_average, 1.0, known.header.gathered)
+
+
+@inline
+def _begin_smooth(c: tl.tuple, known: Known) -> Smoothing:
+    limit = known.header.kl_clip
+    clip = tl.where(limit > 0, tl.where(known.kl_sum <= limit, 1.0, tl.sqrt(limit / known.kl_sum)), 1.0)
+    return _smoothing(clip, c.decay, c.momentum, c.average, c.correction, tl.full([], True, tl.int1))
+
+
+@inline
+def _blend(buffer: Cell, d: tl.tensor, old: tl.tensor, new: tl.tensor, is_on: tl.tensor) -> tl.tensor:
+    """If it is on, buffer ← old · buffer + new · d, and d ← buffer."""
+    blended = tl.fma(old, load(buffer), new * d)
+    store_if(is_on, buffer, blended)
+    return tl.where(is_on, blended, d)
+
+
+@inline
+def _smooth(tile: tl.tuple, d: tl.tensor, s: Smoothing, so_far: Squares) -> Squares:
+    weight = load(tile.weight)
+    d = _blend(tile.momentum_buffer, plus_share(s.gain * d, s.decay, weight), s.momentum, 1.0, s.has_momentum)
+    d = s.correction * _blend(tile.grad_ema, d, s.kept, s.average, s.has_average)
+    store(tile.direction, d)
+    return Squares(tl.fma(weight, weight, so_far.weight), tl.fma(d, d, so_far.direction))
+
+
+@inline
+def chain_raw(tile: tl.tuple, s: Smoothing, so_far: Squares) -> Squares:
+    return _smooth(tile, load(tile.direction) + load(tile.grad), s, so_far)  # one of the two loads as 0
+
+
+@inline
+def chain_smooth(tile: tl.tuple, s: Smoothing, so_far: Squares) -> Squares:
+    return _smooth(tile, load(tile.direction), s, so_far)
+
+
+# d ← gain · d / divisor
+
+
+class Dividing(NamedTuple):
+    gain: float
+    lr: float  # 0 where a matrix is the preconditioner, whose term of the KL sum comes from there
+    has_divisor: bool
+
+
+class KLSum(NamedTuple):
+    term: float
+
+
+@inline
+def _begin_dividing(c: tl.tuple, known: Known) -> Dividing:
+    return Dividing(_lars(known, c.raw_lars), tl.where(c.by_matrix, 0.0, c.lr).to(tl.float32), known.has_divisor)
+
+
+@inline
+def chain_divide(tile: tl.tuple, s: Dividing, so_far: KLSum) -> KLSum:
+    d = s.gain * load(tile.direction)
+    divided = tl.where(s.has_divisor, d / load(tile.divisor), d)
+    store(tile.direction, divided)
+    return KLSum(tl.fma(s.lr * d, s.lr * divided, so_far.term))
+
+
+# θ ← θ − lr · gain · d, and then θ ← gain · θ
+
+
+class Moving(NamedTuple):
+    gain: float
+    lr: float
+
+
+@inline
+def _begin_step(c: tl.tuple, known: Known) -> Moving:
+    return Moving(_lars(known, c.lars), c.lr.to(tl.float32))
+
+
+@inline
+def chain_step(tile: tl.tuple, s: Moving, so_far: Squares) -> Squares:
+    d = s.gain * load(tile.direction)
+    weight = tl.fma(-s.lr, d, load(tile.weight))
+    store(tile.output, d)
+    store(tile.weight, weight)
+    return Squares(tl.fma(weight, weight, so_far.weight), so_far.direction)
+
+
+class Rescaling(NamedTuple):
+    gain: float
+    is_on: bool
+
+
+@inline
+def _begin_rescaling(c: tl.tuple, known: Known) -> Rescaling:
+    return Rescaling(_norm_ratio(c.target_norm, known.weight_square, known.weight_square, True), c.target_norm > 0)
+
+
+@inline
+def chain_rescale(tile: tl.tuple, s: Rescaling) -> None:
+    store_if(s.is_on, tile.weight, s.gain * load(tile.weight))
+
+
+_BUFFERS = {"momentum_buffer": "has_momentum", "grad_ema": "has_average"}
+_SOURCES = {"direction": "from_direction", "grad": "from_grad"}
+_RAW = Sweep(chain_raw, ("weight",), _SOURCES | _BUFFERS, sums=Squares, begin=_begin_raw)
+_DIVIDE = Sweep(chain_divide, ("direction",), {"divisor": "has_divisor"}, sums=KLSum, begin=_begin_dividing)
+_SMOOTH = Sweep(chain_smooth, ("weight", "direction"), _BUFFERS, sums=Squares, begin=_begin_smooth)
+_STEP = Sweep(chain_step, ("weight", "direction"), overwrites=("output",), sums=Squares, begin=_begin_step)
+_RESCALE = Sweep(chain_rescale, (), {"weight": "is_on"}, begin=_begin_rescaling)
+
+
+def _sweep(
+    table: tl.tensor, chunks: tl.tensor, squares: tl.tensor, kl_sum: tl.tensor, partials: tl.tensor,
+    LAYOUT: tl.constexpr, LOOP: tl.constexpr, SQUARES: tl.constexpr,
 ) -> None:  # fmt: skip
-    chunk = access.locate(rows, owners, tl.program_id(0))
-    s, group = _scalars(chunk, fresh, totals, STAGE), access.group_of(chunk.row, fresh)
-    if STAGE == "rescale":  # noqa: SIM102, as the first is decided when compiling
-        if access.setting(group, 10) == 0:
-            return
-    direction, divisor = access.given(chunk.row, fresh, 0), access.given(chunk.row, fresh, 1)
-    grad = access.given(chunk.row, fresh, 2 if STAGE == "raw" else 3)
-    firsts, seconds = tl.full([TILE], 0.0, tl.float32), tl.full([TILE], 0.0, tl.float32)
-    for loop in tl.static_range(2):
-        tile, low, high = access.tiles(chunk, direction | divisor | grad, loop == 0, TILE)
-        while tile * TILE < high:
-            offsets, mask = access.elements(tile, low, high, TILE)
-            weights = access.pointer(access.held(chunk.row, 0), chunk, WEIGHT, loop == 0) + offsets
-            remainders = access.pointer(access.held(chunk.row, 1), chunk, tl.int16, loop == 0) + offsets
-            directions = access.pointer(direction, chunk, tl.float32, loop == 0) + offsets
-            grads = access.pointer(grad, chunk, GRAD, loop == 0) + offsets
-            if STAGE == "precondition":
-                d = s.gain * precision.load(directions, mask)
-                divisors = access.pointer(divisor, chunk, tl.float32, loop == 0) + offsets
-                result = tl.div_rn(d, tl.load(divisors, mask=access.only_if(divisor != 0, mask), other=1.0))
-                tl.store(directions, result, mask=mask)
-                firsts += d * result
-            else:
-                weight = precision.load_weight(weights, remainders, mask, COMPENSATED)[0]
-                if STAGE == "rescale":
-                    precision.store_weight(weights, remainders, s.gain * weight, mask, COMPENSATED)
-                elif STAGE == "step":
-                    d = s.gain * precision.load(directions, mask)
-                    precision.store(grads, d, mask)
-                    weight -= s.lr * d
-                    precision.store_weight(weights, remainders, weight, mask, COMPENSATED)
-                else:
-                    d = precision.load(directions, access.only_if(gathered != 0, mask))
-                    if STAGE == "raw":
-                        d += precision.load(grads, access.only_if(gathered == 0, mask))
-                    d = s.gain * d + adam.share(s.decay, weight)
-                    momenta = access.pointer(access.held(chunk.row, 2), chunk, tl.float32, loop == 0) + offsets
-                    d = _blend(momenta, mask, d, s.momentum, 1.0, s.momentum != 0)
-                    averages = access.pointer(access.held(chunk.row, 3), chunk, tl.float32, loop == 0) + offsets
-                    d = s.correction * _blend(averages, mask, d, s.kept, s.average, s.kept != 0)
-                    tl.store(directions, d, mask=mask)
-                    seconds += d * d
-                firsts += weight * weight
-            tile += 1
-    if STAGE == "precondition":
-        share = tl.where(access.setting(group, 11) == 0, s.lr.to(tl.float64) * s.lr, 0.0)
-        sums.store_partial(partials, 0, share * tl.sum(firsts, 0))
-    elif STAGE != "rescale":
-        sums.store_partial(partials, 0, tl.sum(firsts, 0))
-        sums.store_partial(partials, 1, tl.sum(seconds, 0))
+    work = sweep.own_work(table, chunks, LAYOUT, LOOP)
+    own = access.unpack(squares + work.chunk.tensor * SQUARES.words, SQUARES)
+    has_divisor = access.column(work.row, "divisor", LAYOUT) != 0
+    known = Known(access.header(table, LAYOUT), own.weight, own.direction, tl.load(kl_sum), has_divisor)
+    scalars = LOOP.begin(access.config(table + access.column(work.row, "group", LAYOUT), LAYOUT), known)
+    sweep.run(work, access.column(work.row, "direction", LAYOUT) != 0, scalars, 1.0, partials, LAYOUT, LOOP)
 
 
-def _sweep(batch: Batch, stage: str, totals: Tensor | None = None, gathered: bool = True) -> None:
-    table: Table = batch.cache
-    partials = sums.partials_of(table)
-    table.sweep(
-        _chain_sweep, partials, partials if totals is None else totals, int(gathered), STAGE=stage,
-        WEIGHT=DTYPES[batch.held["weight"][0].dtype], GRAD=DTYPES[batch.given["output"][0].dtype],
-        COMPENSATED="remainder" in batch.held, maxnreg=ROOMY_REGISTERS,
+def _run(table: Table, stage: Sweep, kl_sum: Tensor | None = None) -> Chunks:
+    """A stage whose settings call for no sums ignores what it finds in their place."""
+    loop, squares = loop_of(stage, table.layout, table.tuning.warps), record_of(Squares)
+    chunks = table.chunks(table.tuning.chunk(table.elements, loop.tile))
+    table.launch_per_chunk(
+        kernel_named(loop.name, _sweep), chunks, sums.room_per_tensor(table, squares.words),
+        sums.room_for_a_total(table) if kl_sum is None else kl_sum,
+        sums.partials_of(table, chunks, loop.sums.words if loop.sums else 0),
+        LOOP=loop, SQUARES=squares, maxnreg=ROOMY_REGISTERS,
     )  # fmt: skip
+    return chunks
 
 
-def _norms_if(table: Table, needed: bool) -> Tensor | None:
-    return sums.per_tensor(table, 2) if needed else None
+def _run_with_norms(table: Table, stage: Sweep, are_needed: bool, kl_sum: Tensor | None = None) -> None:
+    chunks = _run(table, stage, kl_sum)
+    if are_needed:
+        sums.per_tensor(table, chunks, len(Squares._fields))
 
 
 def raw_stage(batch: Batch, chain: Chain) -> Tensor | None:
-    table = table_of(batch, _COLUMNS, chain.settings)
-    table.refresh(batch, table.records(chain.settings), numbers=(chain.factor, chain.kl_clip or 0.0))
-    table.stage_in(batch)
-    _sweep(batch, "raw", gathered=chain.gathered)
-    _sweep(batch, "precondition", _norms_if(table, any(s.raw_lars for s in chain.settings)))
-    return None if chain.kl_clip is None else sums.total(table)
+    if batch.table is None:
+        batch.table = Table(batch, Header, chain.configs)
+    table: Table = batch.table
+    table.upload(batch, Header(chain.factor, chain.gathered, chain.kl_clip or 0.0), chain.configs)
+    table.copy_weights_in(batch)
+    _run_with_norms(table, _RAW, any(c.raw_lars for c in chain.configs))
+    chunks = _run(table, _DIVIDE)
+    return None if chain.kl_clip is None else sums.over_the_batch(table, chunks)
 
 
 def final_stage(batch: Batch, chain: Chain, kl_sum: Tensor | None) -> None:
-    table: Table = batch.cache
-    table.stage_in(batch)
-    _sweep(batch, "smooth", kl_sum)
-    _sweep(batch, "step", _norms_if(table, any(s.lars for s in chain.settings)))
-    if any(s.target_norm for s in chain.settings):
-        _sweep(batch, "rescale", sums.per_tensor(table, 2))
-    table.stage_out(batch)
+    table: Table = batch.table
+    rescales = any(c.target_norm for c in chain.configs)
+    table.copy_weights_in(batch)
+    _run_with_norms(table, _SMOOTH, any(c.lars for c in chain.configs), kl_sum)
+    _run_with_norms(table, _STEP, rescales)
+    if rescales:
+        _run(table, _RESCALE)
+    table.copy_weights_out(batch, having="direction")

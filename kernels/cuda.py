@@ -57,7 +57,8 @@ class Uploader:
         if not self.spares:
             # Pinned memory cannot be allocated during a capture.
             shape = (_CAPTURES_PER_WARM_UP, host.numel())
-            self.spares = list(torch.empty(shape, dtype=host.dtype, device="cpu", pin_memory=True))
+            with torch.inference_mode(False):  # a capture may run outside it
+                self.spares = list(torch.empty(shape, dtype=host.dtype, device="cpu", pin_memory=True))
         stream = torch.cuda.current_stream(self.device)
         if stream not in self.streams:
             self.streams.add(stream)

@@ -4,12 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastopt.kernels.merging import blank_weights
+from fastopt.core.batch import Batch
+from fastopt.core.merge import Merge
 from fastopt.kernels.runtime import inline
+from fastopt.kernels.tasks import blank_weights
 from fastopt.kernels.tuning import ROOMY_REGISTERS
-from fastopt.reference.batch import Batch
 from fastopt.reference.gradvac import CANCELLED, MAX_TARGET, Vaccine
-from fastopt.reference.merging import Merge
 
 
 @inline
@@ -95,7 +95,7 @@ def _gradvac_weights(
 def gradvac(batch: Batch, merge: Merge, vaccine: Vaccine, totals: Tensor) -> Tensor:
     weights = blank_weights(merge, totals.device)
     side = max(8, 1 << (merge.tasks - 1).bit_length())
-    batch.cache.launch(
+    batch.table.launch(
         _gradvac_weights, (merge.vectors,), totals, vaccine.targets, vaccine.merges, weights,
         merge.tasks, vaccine.seed, vaccine.beta, int(vaccine.always),
         SIDE=side, MAX_TARGET=MAX_TARGET, CANCELLED=CANCELLED, num_warps=side // 8, maxnreg=ROOMY_REGISTERS,

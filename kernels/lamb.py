@@ -1,76 +1,136 @@
-"""LAMB: a sweep for the gradients' norm, then the two of the trust ratio. 44 bytes a float32 element."""
+"""LAMB: 4 bytes a float32 element for the gradients' norm, 24 for the moments and 16 for the step."""
 
-import math
-from collections.abc import Sequence
+from typing import NamedTuple
 
-import torch
-import triton
 import triton.language as tl
 
-from fastopt.kernels import access, adam, precision, sums
-from fastopt.kernels.trust_ratio import Trust, trust_ratio_step
-from fastopt.kernels.tuning import ROOMY_REGISTERS
-from fastopt.reference.batch import Batch, Stages, Step, Total
-from fastopt.reference.lamb import Clipping, Settings
+from fastopt.kernels import adam
+from fastopt.kernels.first_order import Rule
+from fastopt.kernels.precision import load, store
+from fastopt.kernels.runtime import inline
+from fastopt.kernels.sweep import Sweep
+from fastopt.kernels.trust_ratio import Squares, add_squares, root, trust_ratio
 
 
-@triton.jit
-def _gradient_sweep(
-    rows: tl.tensor, owners: tl.tensor, fresh: tl.tensor, partials: tl.tensor,
-    GRAD: tl.constexpr, TILE: tl.constexpr,
-) -> None:  # fmt: skip
-    chunk = access.locate(rows, owners, tl.program_id(0))
-    scale = access.scalar_at(access.header_pointer(fresh, 0), tl.float32, 1.0)
-    unscale = tl.div_rn(tl.full([], 1.0, tl.float32), scale)
-    grads = access.given(chunk.row, fresh, 0)
-    # With one tensor to read, it takes a longer tile to keep as many bytes in flight.
-    squares = tl.full([4 * TILE], 0.0, tl.float32)
-    for loop in tl.static_range(2):
-        first = access.pointer(grads, chunk, GRAD, loop == 0)
-        tile, low, high = access.tiles(chunk, grads, loop == 0, 4 * TILE)
-        while tile * (4 * TILE) < high:
-            offsets, mask = access.elements(tile, low, high, 4 * TILE)
-            grad = precision.load(first + offsets, mask) * unscale
-            squares += grad * grad
-            tile += 1
-    sums.store_partial(partials, 0, tl.where(access.is_counted(chunk.row), tl.sum(squares, 0), 0.0))
+class Scalars(NamedTuple):
+    moments: adam.Moments
+    direction: adam.Direction
+    lr: float
+    l2: float  # this multiple of θ joins g,
+    decay: float  # or this one joins u,
+    shrink: float  # or θ loses this share of itself before its norm is taken
+    caution: bool
+    adapts: bool
+    cap: float
 
 
-@triton.jit
-def _lamb_rules(rows: tl.tensor, fresh: tl.tensor, rules: tl.tensor, grad_square: tl.tensor) -> None:
-    tensor, row, exists = access.own_tensors(rows, fresh)
-    group = access.group_of(row, fresh)
-    lr, beta1, beta2, eps, decay, l2, decoupled, max_lr, corrects, averages, caution, adapt, trust_clip = (
-        access.settings(group, 13)
+class Step(NamedTuple):
+    """The scalars, once the norms are known."""
+
+    own: Scalars
+    rate: float  # lr times the trust ratio
+    boost: float  # 1 over the share of elements that caution keeps
+    caution: bool
+
+
+@inline
+def prepare(c: tl.tuple, state: tl.tuple) -> Scalars:
+    c1 = tl.where(c.bias_correction, adam.correction(c.beta1, state.step), 1.0)
+    c2 = tl.where(c.bias_correction, adam.correction(c.beta2, state.step), 1.0)
+    coupled = tl.where(c.decoupled_decay, 0.0, c.weight_decay)
+    decay_rate = tl.where(c.corrected_weight_decay, c.lr * c.lr / c.max_lr_snapshot, c.lr)
+    return Scalars(
+        moments=adam.Moments(c.beta1, tl.where(c.grad_averaging, 1.0 - c.beta1, 1.0), c.beta2, 1.0 - c.beta2),
+        direction=adam.Direction(1.0 / c1, 1.0 / tl.sqrt(c2), c.eps),
+        lr=c.lr,
+        l2=tl.where(c.adam_w_mode, 0.0, coupled),
+        decay=tl.where(c.adam_w_mode, coupled, 0.0),
+        shrink=tl.where(c.decoupled_decay, c.weight_decay * decay_rate, 0.0),
+        caution=c.caution,
+        adapts=c.always_adapt | (c.weight_decay != 0),
+        cap=tl.where(c.trust_clip, 1.0, float("inf")),
     )
-    factor, skip = adam.loss_scaling(fresh)
-    max_norm, skip_nonfinite = access.header_number(fresh, 0), access.header_number(fresh, 1)
-    norm = tl.sqrt(tl.load(grad_square, mask=max_norm >= 0, other=0.0))
-    shown = access.header_pointer(fresh, 2)
-    tl.store(shown.to(tl.pointer_type(tl.float32)), norm, mask=(shown != 0) & (tl.program_id(0) == 0))
-    skip = skip | ((skip_nonfinite != 0) & ~(norm < float("inf")))
-    factor = tl.where((max_norm <= 0) | (norm <= max_norm), factor, factor / (norm / max_norm))
-
-    t = access.coming_count(group).to(tl.float64)
-    gain = 1.0 / (1.0 - corrects * adam.power(beta1, t))
-    root_gain = 1.0 / tl.sqrt(1.0 - corrects * adam.power(beta2, t))
-    rule = adam.Rule(skip, factor, l2, beta1, 1.0 - averages * beta1, beta2, 1.0 - beta2, gain, root_gain, eps)
-    adam.store_scalars(rules, tensor, exists, 0, rule)
-    shrink = decoupled * lr * tl.where(max_lr > 0, lr / max_lr, 1.0)
-    cap = tl.where(adapt == 0, 0.0, tl.where(trust_clip != 0, 1.0, float("inf")))
-    adam.store_scalars(rules, tensor, exists, 10, Trust(lr, decay, shrink, caution, cap))
 
 
-def lamb(batch: Batch, settings: Sequence[Settings], step: Step, clipping: Clipping | None) -> Stages:
-    if clipping is None:
-        launch = adam.begin(batch, settings, step, numbers=(-math.inf,))  # no norm is read
-        grad_square = launch.table.workspace("total", 1)
-    else:
-        writable = clipping.shown.device == batch.device and clipping.shown.dtype == torch.float32
-        numbers = (clipping.max_norm or 0.0, clipping.skip_nonfinite)
-        launch = adam.begin(batch, settings, step, clipping.shown if writable else None, numbers)
-        partials = sums.partials_of(launch.table)
-        launch.table.sweep(_gradient_sweep, partials, GRAD=launch.dtypes["GRAD"], maxnreg=ROOMY_REGISTERS)
-        grad_square = yield Total(sums.total(launch.table))
-    launch.table.per_tensor(_lamb_rules, launch.rules, grad_square)
-    yield from trust_ratio_step(batch, launch)
+@inline
+def lamb_moments(tile: tl.tuple, s: Scalars, so_far: Squares) -> Squares:
+    weight = load(tile.weight)
+    m, v = adam.update_moments(tile, adam.plus_share(load(tile.grad), s.l2, weight), s.moments)
+    return add_squares(so_far, tile.weight, weight, adam.plus_share(adam.direction(m, v, s.direction), s.decay, weight))
+
+
+@inline
+def _begin_step(s: Scalars, squares: Squares, state: tl.tuple, numel: tl.tensor) -> Step:
+    weight_norm = root(squares.weight) * tl.abs(1.0 - s.shrink)
+    return Step(s, s.lr * trust_ratio(weight_norm, root(squares.update), s.adapts, s.cap, state), 1.0, s.caution)
+
+
+@inline
+def lamb_step(tile: tl.tuple, step: Step) -> None:
+    direction = adam.direction(load(tile.exp_avg), load(tile.exp_avg_sq), step.own.direction)
+    store(tile.weight, _moved(load(tile.weight), direction, step))
+
+
+@inline
+def _moved(weight: tl.tensor, direction: tl.tensor, step: Step) -> tl.tensor:
+    update = adam.plus_share(direction, step.own.decay, weight)
+    return tl.fma(-step.rate, update, adam.plus_share(weight, -step.own.shrink, weight))
+
+
+# Caution divides the direction d by its mask's mean, which is known only after a sweep. That needs no third one:
+# ‖boost · d + λθ‖² expands into sums that the first can collect. The second rereads g for the mask.
+
+
+class CautiousSums(NamedTuple):
+    weight: float
+    update: float  # ‖d‖²; in a group without caution, ‖u‖²
+    overlap: float  # ⟨d, θ⟩
+    kept: float
+
+
+@inline
+def _kept(direction: tl.tensor, grad: tl.tensor, s: Scalars) -> tl.tensor:
+    """1 or 0. A product with it drops an element, so that a NaN still shows."""
+    return tl.where(direction * grad > 0, 1.0, tl.where(s.caution, 0.0, 1.0))
+
+
+@inline
+def cautious_lamb_moments(tile: tl.tuple, s: Scalars, so_far: CautiousSums) -> CautiousSums:
+    weight = load(tile.weight)
+    grad = adam.plus_share(load(tile.grad), s.l2, weight)
+    m, v = adam.update_moments(tile, grad, s.moments)
+    direction = adam.direction(m, v, s.direction)
+    kept = _kept(direction, grad, s)
+    update = adam.plus_share(direction * kept, tl.where(s.caution, 0.0, s.decay), weight)
+    squares = add_squares(so_far, tile.weight, weight, update)
+    return CautiousSums(squares.weight, squares.update, tl.fma(update, weight, so_far.overlap), so_far.kept + kept)
+
+
+@inline
+def _begin_cautious_step(s: Scalars, sums: CautiousSums, state: tl.tuple, numel: tl.tensor) -> Step:
+    boost = 1.0 / tl.maximum(tl.cast(sums.kept, tl.float32) / tl.maximum(numel, 1).to(tl.float32), 1e-3)
+    boost = tl.where(s.caution, boost, 1.0)
+    with_decay = boost * (boost * sums.update + 2.0 * s.decay * sums.overlap) + s.decay * s.decay * sums.weight
+    expanded = tl.where(s.decay != 0, tl.abs(with_decay), boost * boost * sums.update)
+    step = _begin_step(s, Squares(sums.weight, tl.where(s.caution, expanded, sums.update)), state, numel)
+    return Step(s, step.rate, boost, s.caution)
+
+
+@inline
+def cautious_lamb_step(tile: tl.tuple, step: Step) -> None:
+    weight = load(tile.weight)
+    direction = adam.direction(load(tile.exp_avg), load(tile.exp_avg_sq), step.own.direction)
+    kept = _kept(direction, adam.plus_share(load(tile.grad), step.own.l2, weight), step.own)
+    store(tile.weight, _moved(weight, direction * kept * step.boost, step))
+
+
+_STATE = ("weight", "exp_avg", "exp_avg_sq")
+_PLAIN = (
+    Sweep(lamb_moments, reads=(*_STATE, "grad"), sums=Squares),
+    Sweep(lamb_step, reads=_STATE, begin=_begin_step, backwards=True),
+)
+_CAUTIOUS = (
+    Sweep(cautious_lamb_moments, reads=(*_STATE, "grad"), sums=CautiousSums),
+    Sweep(cautious_lamb_step, reads=_STATE, reads_if={"grad": "caution"}, begin=_begin_cautious_step, backwards=True),
+)
+RULE = Rule(Scalars, prepare, _PLAIN, variants={"caution": _CAUTIOUS})

@@ -1,11 +1,65 @@
-"""Loads and stores of 16-bit values and of a weight's remainder; see `reference/precision.py`.
+"""How values are stored. A rule calls `load` and `store` on a `Cell`, and sees float32 whatever the format.
 
-bfloat16 is converted by its bits, since Triton's interpreter truncates where a GPU rounds.
+`reference/precision.py` has the same formats.
 """
+
+from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from fastopt.kernels.runtime import inline
+from fastopt.kernels.runtime import INTERPRETED, inline
+
+_ROUND_BY_BITS = tl.constexpr(INTERPRETED)  # the interpreter truncates to bfloat16, where a GPU rounds
+
+
+class Stored(NamedTuple):
+    raw: Any  # the values as they are in memory
+    pointers: Any
+
+
+class Cell(NamedTuple):
+    """Some elements of one column, already loaded."""
+
+    main: Stored
+    remainder: Any  # a `Stored`, or () if the column has none
+    mask: Any
+    factor: Any  # () or (factor,), for a gradient that is to be unscaled and clipped
+
+
+@inline
+def load(cell: Cell) -> tl.tensor:
+    value = widen(cell.main.raw)
+    if len(cell.remainder) != 0:
+        value = _with_remainder(value, cell.remainder.raw.to(tl.int32), cell.main.raw.dtype)
+    for index in tl.static_range(len(cell.factor)):
+        value *= cell.factor[index]
+    return value
+
+
+@inline
+def store(cell: Cell, value: tl.tensor) -> None:
+    _store(cell, value, cell.mask)
+
+
+@inline
+def store_if(condition: tl.tensor, cell: Cell, value: tl.tensor) -> None:
+    _store(cell, value, tl.where(condition, cell.mask, False))
+
+
+@inline
+def _store(cell: Cell, value: tl.tensor, mask: tl.tensor) -> None:
+    rounded = narrow(value, cell.main.pointers.dtype.element_ty)
+    tl.store(cell.main.pointers, rounded, mask=mask)
+    if len(cell.remainder) != 0:
+        tl.store(cell.remainder.pointers, _remainder(value, rounded).to(tl.int16), mask=mask)
+
+
+@inline
+def as_norms_count_it(cell: Cell, value: tl.tensor) -> tl.tensor:
+    """A weight that was overwritten with zero has no norm. In bfloat16, its remainder's square underflows."""
+    if len(cell.remainder) != 0 and cell.main.raw.dtype == tl.float16:
+        value = tl.where(widen(cell.main.raw) == 0, 0.0, value)
+    return value
 
 
 @inline
@@ -19,24 +73,39 @@ def widen(values: tl.tensor) -> tl.tensor:
 
 @inline
 def narrow(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    if dtype == tl.bfloat16:
+    if _ROUND_BY_BITS and dtype == tl.bfloat16:
         bits = values.to(tl.int32, bitcast=True)
         nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
         rounded = tl.where(values == values, nearest_even, 0x7FC0).to(tl.int16).to(tl.bfloat16, bitcast=True)
     else:
-        rounded = values.to(dtype)
+        rounded = tl.cast(values, dtype)
     return rounded
 
 
 @inline
-def load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """As float32, and zero outside the mask."""
-    return widen(tl.load(pointers, mask=mask, other=0.0))
+def _with_remainder(rounded: tl.tensor, remainder: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    if dtype == tl.float16:
+        unit = (_float16_exponent(rounded) - (26 << 23)).to(tl.float32, bitcast=True)
+        value = tl.fma(remainder.to(tl.float32), unit, rounded)
+        stays_finite = tl.abs(value) < 65520.0
+    else:
+        value = (rounded.to(tl.int32, bitcast=True) + remainder).to(tl.float32, bitcast=True)
+        stays_finite = tl.abs(value) < (2 - 2.0**-8) * 2.0**127
+    # Beside a weight that was overwritten with zero, infinity or the largest number, the remainder is stale.
+    return tl.where(stays_finite, value, rounded)
 
 
 @inline
-def store(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
-    tl.store(pointers, narrow(values, pointers.dtype.element_ty), mask=mask)
+def _remainder(value: tl.tensor, stored: tl.tensor) -> tl.tensor:
+    """It is arbitrary where the stored value is not finite, and is then ignored."""
+    rounded = widen(stored)
+    if stored.dtype == tl.float16:
+        per_unit = (((127 + 26) << 23) - (_float16_exponent(rounded) - (127 << 23))).to(tl.float32, bitcast=True)
+        # Adding 1.5 · 2²³ leaves the nearest integer in the low bits.
+        dropped = tl.fma(value - rounded, per_unit, 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
+    else:
+        dropped = value.to(tl.int32, bitcast=True) - rounded.to(tl.int32, bitcast=True)
+    return tl.minimum(dropped, 32767)
 
 
 @inline
@@ -44,41 +113,3 @@ def _float16_exponent(rounded: tl.tensor) -> tl.tensor:
     """The exponent bits of the power of two that sets float16's spacing around each value."""
     exponent = rounded.to(tl.int32, bitcast=True) & 0x7F800000
     return tl.minimum(tl.maximum(exponent, (127 - 14) << 23), (127 + 15) << 23)
-
-
-@inline
-def load_weight(weights: tl.tensor, remainders: tl.tensor, mask: tl.tensor, COMPENSATED: tl.constexpr) -> tuple:
-    """The exact weight, and its square as norms count it."""
-    rounded = load(weights, mask)
-    value = rounded
-    if COMPENSATED:
-        remainder = tl.load(remainders, mask=mask, other=0).to(tl.int32)
-        if weights.dtype.element_ty == tl.float16:
-            unit = (_float16_exponent(rounded) - (26 << 23)).to(tl.float32, bitcast=True)
-            value = rounded + remainder.to(tl.float32) * unit
-        else:
-            remainder = tl.where((rounded == 0) & (remainder < 0), 0, remainder)
-            value = (rounded.to(tl.int32, bitcast=True) + remainder).to(tl.float32, bitcast=True)
-    square = value * value
-    if COMPENSATED:
-        square = tl.where(rounded == 0, 0.0, square)
-    return value, square
-
-
-@inline
-def store_weight(
-    weights: tl.tensor, remainders: tl.tensor, value: tl.tensor, mask: tl.tensor, COMPENSATED: tl.constexpr
-) -> None:
-    stored = narrow(value, weights.dtype.element_ty)
-    tl.store(weights, stored, mask=mask)
-    if COMPENSATED:
-        rounded = widen(stored)
-        finite = tl.abs(rounded) < float("inf")
-        if weights.dtype.element_ty == tl.float16:
-            per_unit = (((127 + 26) << 23) - (_float16_exponent(rounded) - (127 << 23))).to(tl.float32, bitcast=True)
-            units = tl.where(finite, (value - rounded) * per_unit, 0.0)
-            # Adding 1.5 · 2²³ leaves the nearest integer in the low bits.
-            dropped = (units + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
-        else:
-            dropped = tl.where(finite, value.to(tl.int32, bitcast=True) - rounded.to(tl.int32, bitcast=True), 0)
-        tl.store(remainders, tl.minimum(dropped, 32767).to(tl.int16), mask=mask)

@@ -1,37 +1,76 @@
-"""RangerLars: the two sweeps of the trust ratio. 40 bytes a float32 element, and 48 when it synchronises."""
+"""RangerLars: 24 bytes a float32 element for the moments and 16 for the step, or 24 when Lookahead synchronises."""
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
-import triton
 import triton.language as tl
 
-from fastopt.kernels import access, adam
-from fastopt.kernels.trust_ratio import Trust, trust_ratio_step
-from fastopt.reference.batch import Batch, Stages, Step
-from fastopt.reference.rangerlars import MAX_TRUST_RATIO, Settings
+from fastopt.kernels import adam, radam
+from fastopt.kernels.first_order import Rule
+from fastopt.kernels.precision import load, store, store_if
+from fastopt.kernels.runtime import inline
+from fastopt.kernels.sweep import Sweep
+from fastopt.kernels.trust_ratio import Squares, add_squares, root, trust_ratio
+from fastopt.reference.rangerlars import MAX_TRUST_RATIO
+
+_MAX_TRUST_RATIO = tl.constexpr(MAX_TRUST_RATIO)
 
 
-@triton.jit
-def _rangerlars_rules(rows: tl.tensor, fresh: tl.tensor, rules: tl.tensor, CAP: tl.constexpr) -> None:
-    tensor, row, exists = access.own_tensors(rows, fresh)
-    group = access.group_of(row, fresh)
-    lr, beta1, beta2, eps, decay, alpha, k = access.settings(group, 7)
-    unscale, skip = adam.loss_scaling(fresh)
-    taken = access.only_if(~skip, exists)
-    gain, root_gain, eps = adam.rectified_direction(beta1, beta2, eps, adam.advance_step(row, taken), True)
-    zero = tl.full([], 0.0, tl.float32)
-    rule = adam.Rule(skip, unscale, zero, beta1, 1.0 - beta1, beta2, 1.0 - beta2, gain, root_gain, eps)
-    adam.store_scalars(rules, tensor, exists, 0, rule)
-    adam.store_scalars(rules, tensor, exists, 10, Trust(lr, decay, zero, zero, zero + CAP))
-
-    started = access.held(row, 9).to(tl.pointer_type(tl.int8))
-    starts = tl.load(started, mask=taken, other=1) == 0
-    tl.store(started, 1, mask=starts)
-    synchronises = access.coming_count(group) % k.to(tl.int64) == 0
-    adam.store_scalars(rules, tensor, exists, 15, (starts, synchronises, alpha))
+class Scalars(NamedTuple):
+    moments: adam.Moments
+    direction: radam.Rectified
+    lr: float
+    decay: float
+    alpha: float
+    starts: bool  # whether this is the tensor's first update, before which its slow weights are set
+    synchronises: bool
 
 
-def rangerlars(batch: Batch, settings: Sequence[Settings], step: Step) -> Stages:
-    launch = adam.begin(batch, settings, step)
-    launch.table.per_tensor(_rangerlars_rules, launch.rules, CAP=MAX_TRUST_RATIO)
-    yield from trust_ratio_step(batch, launch)
+class Step(NamedTuple):
+    """The scalars, once the norms are known."""
+
+    own: Scalars
+    rate: float  # lr times the trust ratio
+    reads_slow: bool
+
+
+@inline
+def prepare(c: tl.tuple, state: tl.tuple) -> Scalars:
+    starts = load(state.slow_started) == 0
+    store(state.slow_started, 1)
+    direction = radam.rectify(c, state.step, True)
+    synchronises = state.step_counter.to(tl.int64) % c.k == 0
+    return Scalars(adam.averaging(c), direction, c.lr, c.weight_decay, c.alpha, starts, synchronises)
+
+
+@inline
+def rangerlars_moments(tile: tl.tuple, s: Scalars, so_far: Squares) -> Squares:
+    weight = load(tile.weight)
+    m, v = adam.update_moments(tile, load(tile.grad), s.moments)
+    return add_squares(
+        so_far, tile.weight, weight, adam.plus_share(radam.direction(m, v, s.direction), s.decay, weight)
+    )
+
+
+@inline
+def _begin_step(s: Scalars, squares: Squares, state: tl.tuple, numel: tl.tensor) -> Step:
+    ratio = trust_ratio(root(squares.weight), root(squares.update), True, _MAX_TRUST_RATIO, state)
+    return Step(s, s.lr * ratio, tl.where(s.starts, False, s.synchronises))
+
+
+@inline
+def rangerlars_step(tile: tl.tuple, step: Step) -> None:
+    s, before = step.own, load(tile.weight)
+    update = adam.plus_share(radam.direction(load(tile.exp_avg), load(tile.exp_avg_sq), s.direction), s.decay, before)
+    weight = tl.fma(-step.rate, update, before)
+    slow = tl.where(s.starts, before, load(tile.slow_buffer))
+    slow = tl.where(s.synchronises, tl.fma(s.alpha, weight - slow, slow), slow)
+    store_if(s.starts | s.synchronises, tile.slow_buffer, slow)
+    store(tile.weight, tl.where(s.synchronises, slow, weight))
+
+
+_STATE = ("weight", "exp_avg", "exp_avg_sq")
+_SWEEPS = (
+    Sweep(rangerlars_moments, reads=(*_STATE, "grad"), sums=Squares),
+    Sweep(rangerlars_step, reads=_STATE, reads_if={"slow_buffer": "reads_slow"}, begin=_begin_step, backwards=True),
+)
+RULE = Rule(Scalars, prepare, _SWEEPS)

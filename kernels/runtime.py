@@ -1,5 +1,7 @@
 """Defining and launching kernels, compiled or interpreted."""
 
+import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -10,12 +12,29 @@ import triton.language as tl
 from fastopt.kernels import cuda
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
-DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+DTYPES = {
+    torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16,
+    torch.int16: tl.int16, torch.int32: tl.int32, torch.int64: tl.int64, torch.bool: tl.int8,
+}  # fmt: skip
+_OPTIONS = {
+    "enable_fp_fusion": False,  # so that the wide and the narrow loop round alike
+    "enable_reflect_ftz": False,  # or `tl.sqrt` would take a subnormal second moment for zero
+}
 
 
 def inline(function: Callable[..., Any]) -> Any:
     """Mark a function that kernels call. The interpreter would spend 0.4 ms on entering a jitted one."""
     return function if INTERPRETED else triton.jit(function)
+
+
+@functools.cache
+def kernel_named(name: str, function: Any) -> Any:
+    """A kernel that serves many sweeps, under the name of one, which is what a profiler then shows."""
+    if INTERPRETED:  # it finds a function in its source by name
+        return triton.jit(function)
+    twin = types.FunctionType(function.__code__, function.__globals__, name)
+    twin.__qualname__, twin.__annotations__ = name, function.__annotations__
+    return triton.jit(twin)
 
 
 def launch(
@@ -38,8 +57,7 @@ def launch(
             compiled, fixed = known
             compiled[(*grid, 1, 1)[:3]](*arguments, *fixed)
             return
-        # Unfused, the wide and the narrow loop round alike, so results do not depend on addresses.
-        compiled = kernel[grid](*arguments, **{"enable_fp_fusion": False} | constants)
+        compiled = kernel[grid](*arguments, **_OPTIONS | constants)
     if memo is not None and compiled is not None:
         memo[key] = compiled, [constants[name] for name in kernel.arg_names[len(arguments) :]]
 

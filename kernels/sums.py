@@ -6,53 +6,69 @@ from torch import Tensor
 
 from fastopt.kernels.runtime import inline
 from fastopt.kernels.table import Table
+from fastopt.kernels.workspace import Chunks
+
+_ENTRIES_AT_ONCE = 4
 
 
 @inline
-def store_partial(partials: tl.tensor, entry: tl.tensor, value: tl.tensor) -> None:
-    """Record one of this chunk's sums. Each entry's values lie together, chunk after chunk."""
-    tl.store(partials + entry * tl.num_programs(0).to(tl.int64) + tl.program_id(0), value.to(tl.float64))
+def store_partials(partials: tl.tensor, entry: tl.tensor, chunk: tl.tensor, values: tl.tensor) -> None:
+    """Record one of a chunk's sums, in one or several parts. Each entry's lie together, chunk after chunk."""
+    PARTS: tl.constexpr = values.shape[0]
+    first = partials + (entry * tl.num_programs(0).to(tl.int64) + chunk) * PARTS
+    tl.store(first + tl.arange(0, PARTS), values.to(tl.float64))
 
 
-@inline
-def add_up(
-    partials: tl.tensor, chunks: tl.tensor, entry: tl.tensor, wanted: tl.tensor, first: tl.tensor, end: tl.tensor
-) -> tl.tensor:
-    """Σ over the chunks from `first` to `end`, for four entries at once."""
-    total = tl.full([4, 1024], 0.0, tl.float64)
+@triton.jit(do_not_specialize=["chunks", "entries"])
+def _add_partials(
+    partials: tl.tensor, bounds: tl.tensor, sums: tl.tensor, chunks: tl.int64, entries: tl.int64,
+    AT_ONCE: tl.constexpr, PARTS: tl.constexpr, FLAGS: tl.constexpr,
+) -> None:  # fmt: skip
+    vector, entry = tl.program_id(0), tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
+    first, end = tl.load(bounds + vector) * PARTS, tl.load(bounds + vector + 1) * PARTS
+    columns = tl.full([AT_ONCE, 1024], 0.0, tl.float64)
     while first < end:
         index = first + tl.arange(0, 1024)[None, :]
-        total += tl.load(partials + entry[:, None] * chunks + index, mask=wanted[:, None] & (index < end), other=0.0)
+        wanted = (entry < entries)[:, None] & (index < end)
+        columns += tl.load(partials + entry[:, None] * chunks * PARTS + index, mask=wanted, other=0.0)
         first += 1024
-    return tl.sum(total, 1)
+    total = tl.sum(columns, 1)
+    tl.store(sums + vector * entries + entry, total, mask=entry < entries)
+    if FLAGS:  # noqa: SIM102, as the first is decided when compiling
+        if tl.sum(tl.where(tl.abs(total) < float("inf"), 0, 1), 0) != 0:
+            tl.store(sums + tl.num_programs(0) * entries, 1.0)  # programs that meet here write the same
 
 
-@triton.jit(do_not_specialize=["chunks", "stride", "entries"])
-def _sum_partials(
-    partials: tl.tensor, bounds: tl.tensor, sums: tl.tensor, chunks: tl.int64, stride: tl.int64, entries: tl.int64
-) -> None:
-    segment, entry = tl.program_id(0), tl.arange(0, 4)
-    first, end = tl.load(bounds + segment * stride), tl.load(bounds + (segment + 1) * stride)
-    total = add_up(partials, chunks, entry, entry < entries, first, end)
-    tl.store(sums + segment * entries + entry, total, mask=entry < entries)
+def partials_of(table: Table, chunks: Chunks, entries: int) -> Tensor:
+    return table.workspace.scratch("partials", max(entries, 1) * chunks.count)
 
 
-def partials_of(table: Table) -> Tensor:
-    """Room for four sums a chunk."""
-    return table.workspace("partials", 4 * table.chunks)
+def add_partials(
+    table: Table, chunks: Chunks, bounds: Tensor, entries: int, sums: Tensor, parts: int = 1, flags: bool = False
+) -> Tensor:
+    """Add the last sweep's partial sums into a row of `entries` for each run of chunks between two `bounds`.
 
-
-def per_tensor(table: Table, entries: int) -> Tensor:
-    """The last sweep's sums, as a row of `entries` for each tensor."""
-    return _sum(table, table.workspace(f"{entries} sums", table.tensors * entries), table.tensors, 1, entries)
-
-
-def total(table: Table) -> Tensor:
-    """The last sweep's first sum, over the whole batch."""
-    return _sum(table, table.workspace("total", 1), 1, table.tensors, 1)
-
-
-def _sum(table: Table, sums: Tensor, segments: int, stride: int, entries: int) -> Tensor:
-    arguments = (partials_of(table), table.chunk_bounds, sums, table.chunks, stride, entries)
-    table.launch(_sum_partials, (segments,), *arguments, num_warps=8)
+    With `flags`, the word after those rows is set if any sum is not finite.
+    """
+    arguments = (partials_of(table, chunks, entries * parts), bounds, sums, chunks.count, entries)
+    grid = (bounds.numel() - 1, -(-entries // _ENTRIES_AT_ONCE))
+    table.launch(_add_partials, grid, *arguments, AT_ONCE=_ENTRIES_AT_ONCE, PARTS=parts, FLAGS=flags, num_warps=8)
     return sums
+
+
+def room_per_tensor(table: Table, entries: int) -> Tensor:
+    return table.workspace.scratch("sums", table.tensors * entries)
+
+
+def per_tensor(table: Table, chunks: Chunks, entries: int) -> Tensor:
+    bounds = chunks.bounds(range(table.tensors), table.tensors)
+    return add_partials(table, chunks, bounds, entries, room_per_tensor(table, entries))
+
+
+def room_for_a_total(table: Table) -> Tensor:
+    return table.workspace.scratch("total", 1)
+
+
+def over_the_batch(table: Table, chunks: Chunks) -> Tensor:
+    """For a sweep with one sum."""
+    return add_partials(table, chunks, chunks.bounds(None, 1), 1, room_for_a_total(table))

@@ -1,180 +1,150 @@
-"""The host's side of a multi-tensor launch. `access.py` reads what is written here."""
+"""The host's side of a multi-tensor launch: it packs a batch as `layout.py` declares, and uploads it."""
 
-import struct
+import copy
+import functools
 from array import array
-from bisect import bisect_left
-from collections.abc import Sequence
-from itertools import accumulate, chain
+from collections.abc import Iterable, Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastopt.core.batch import Batch
+from fastopt.core.declarations import Slot, working_dtype
+from fastopt.core.strides import is_dense
 from fastopt.kernels import cuda, runtime
+from fastopt.kernels.layout import Counts, GroupFacts, layout_of
 from fastopt.kernels.tuning import TUNING
-from fastopt.reference.batch import Batch
-from fastopt.reference.layout import is_dense, lies_like
+from fastopt.kernels.workspace import Chunks, Workspace
 
-ROW_WORDS = 20
-HEADER_WORDS = 8
-GROUP_PREFIX_WORDS = 4
+_LANES = 32  # tensors for each program of a per-tensor kernel
 
 
 class Table:
-    """Describes a batch to the kernels, in three arrays of 64-bit words on its device.
-
-    rows:    per tensor, its length, first chunk, chunk size, where its group and its given tensors
-             are in `fresh`, its whole size, whether it is counted, the low bits of its addresses,
-             its vector, and then the address of each of `columns`, or 0.
-    owners:  per chunk, which is one program's work, its tensor.
-    fresh:   what may change at every step: a header, a record per group, the given addresses.
-             A new one is uploaded each time and the other two are never written, so a captured
-             graph's tables stay as it saw them.
-    """
+    """Describes a batch to the kernels. Each step uploads a new copy, so a captured graph's stays as it saw it."""
 
     def __init__(
-        self, batch: Batch, columns: Sequence[str], groups: int, settings: int, vectors: int = 0, cost: int = 1
-    ) -> None:
-        """Chunks' sums are added up per tensor, or into that many `vectors`."""
-        weights = batch.held["weight"]
-        self.device, self.tensors = batch.device, len(weights)
-        self.tile, self.warps = TUNING.tile, TUNING.warps
-        self.record = struct.Struct(f"{GROUP_PREFIX_WORDS}q{settings}d")
-        self.group_words = GROUP_PREFIX_WORDS + settings
-        self.groups = groups
-        self._column = struct.Struct(f"{self.tensors}q")
-        self._present = [sum(tensor is not None for tensor in column) for column in batch.given.values()]
-
-        # Kernels pair elements by address, so a tensor that lies otherwise goes through a copy.
-        self.staged_weights = {
-            index: torch.empty_like(weight)
-            for index, weight in enumerate(weights)
-            if "weight" in columns and not is_dense(weight)
-        }
-        self.staged_given = [
-            (name, index)
-            for name, column in batch.given.items()
-            for index, tensor in enumerate(column)
-            if tensor is not None and not lies_like(tensor, weights[index])
-        ]
-
-        self.chunk = TUNING.chunk(sum(map(Tensor.numel, weights)), cost)
-        counts = [max(1, -(-weight.numel() // self.chunk)) for weight in weights]
-        self.first_chunks = [0, *accumulate(counts)]
-        self.chunks = self.first_chunks[-1]
-        words = array("q", chain.from_iterable(self._row(batch, columns, i) for i in range(self.tensors)))
-        for index, count in enumerate(counts):
-            words += array("q", [index]) * count
-        bounds = self.first_chunks
-        if vectors:
-            bounds = [self.first_chunks[bisect_left(batch.vectors, vector)] for vector in range(vectors + 1)]
-        words += array("q", [0] * (len(words) % 2) + bounds)  # 16-byte aligned, as kernels are built for
-        fixed = cuda.upload(torch.frombuffer(words, dtype=torch.int64), self.device)
-        self.rows, self.owners = fixed, fixed[self.tensors * ROW_WORDS :]
-        self.chunk_bounds = fixed[-len(bounds) :]
-        self._owned = [fixed, *self.staged_weights.values()]
-        self._upload = cuda.Uploader(self.device, self._owned)
-        self._workspaces: dict[str, Tensor] = {}
-        self._variants: dict[tuple, Any] = {}
-
-    def _row(self, batch: Batch, columns: Sequence[str], index: int) -> list[int]:
-        tensors = {name: column[index] for name, column in batch.held.items()}
-        tensors["weight"] = self.staged_weights.get(index, tensors["weight"])
-        addresses = [tensors[name].data_ptr() if name in tensors else 0 for name in columns]
-        low_bits = 0
-        for name, address in zip(columns, addresses):
-            if address and tensors[name].shape == tensors["weight"].shape:
-                low_bits |= address & 15
-        row = [
-            tensors["weight"].numel(),
-            self.first_chunks[index],
-            self.chunk,
-            HEADER_WORDS + batch.groups[index] * self.group_words,
-            HEADER_WORDS + self.groups * self.group_words + index,
-            batch.sizes[index],
-            batch.counted[index],
-            low_bits,
-            batch.vectors[index] if batch.vectors else index,
-            *addresses,
-        ]
-        return row + [0] * (ROW_WORDS - len(row))
-
-    def workspace(self, name: str, size: int, dtype: torch.dtype = torch.float64) -> Tensor:
-        """Scratch memory that lasts as long as the table. Each step writes it before reading it."""
-        if name not in self._workspaces:
-            self._workspaces[name] = torch.empty(size, dtype=dtype, device=self.device)
-            self._owned.append(self._workspaces[name])
-        return self._workspaces[name]
-
-    def refresh(
         self,
         batch: Batch,
-        records: Sequence[bytes] = (),
-        pointers: Sequence[Tensor | None] = (),
-        numbers: Sequence[float] = (),
+        header: type,
+        configs: Sequence[Any],
+        group_slots: Sequence[Slot] = (),
+        with_weights: bool = True,
     ) -> None:
-        """Upload this step's values.
+        weights, working = batch.columns["weight"], working_dtype(batch.dtypes["weight"])
+        columns = (*batch.dtypes.items(), *((slot.key, slot.dtype or working) for slot in batch.slots))
+        config: Any = type(configs[0]) if configs else None
+        self.layout = layout = layout_of(header, config, (*group_slots, *batch.slots), columns)
+        self.device, self.tensors, self.tuning = batch.device, len(weights), copy.copy(TUNING)
+        self.numels = list(map(Tensor.numel, weights))
+        self.elements = sum(self.numels)
+        self.workspace = Workspace(batch.device)
 
-        The header is the counts of tensors and groups, a record's length, three `pointers` and two `numbers`.
-        """
-        given = batch.given
-        if self.staged_given:
-            given = batch.given = {name: list(column) for name, column in given.items()}  # keeps copies alive
-            for name, index in self.staged_given:
-                source, weight = given[name][index], batch.held["weight"][index]
-                given[name][index] = torch.empty_like(weight, dtype=source.dtype).copy_(source)
-        header = [0 if tensor is None else tensor.data_ptr() for tensor in (*pointers, None, None, None)[:3]]
-        counts = (self.tensors, self.groups, self.group_words)
-        words = bytearray(struct.pack("6q2d", *counts, *header, *(*numbers, 0, 0)[:2]))
-        words += b"".join(records)
-        for column, present in zip(given.values(), self._present):
-            if present == self.tensors:
-                words += self._column.pack(*map(Tensor.data_ptr, column))
-            elif present:
-                words += self._column.pack(*[0 if tensor is None else tensor.data_ptr() for tensor in column])
+        self._groups_at = layout.rows_at + self.tensors * layout.row.words
+        self._packed = array("q", bytes(8 * (self._groups_at + len(configs) * layout.group_words)))
+        self._host = torch.frombuffer(self._packed, dtype=torch.int64)
+        layout.counts.struct.pack_into(self._packed, 0, *Counts(self.tensors, len(configs), self._groups_at))
+        self._write("group", (self._groups_at + group * layout.group_words for group in batch.groups))
+        self._write("whole_numel", map(Tensor.numel, batch.params))
+        self._write("counted", batch.counted)
+        self._write("vector", batch.vectors or range(self.tensors))
+
+        # Kernels pair elements by address, so a weight with gaps goes through a dense copy.
+        self._dense_weights = {
+            place: self.workspace.keep(functools.partial(torch.empty_like, weight))
+            for place, weight in enumerate(weights)
+            if with_weights and not is_dense(weight)
+        }
+        self._addresses: dict[str, list[int]] = {}
+        self._chunks: dict[int, Chunks] = {}
+        self._variants: dict[tuple, Any] = {}
+        self._send = cuda.Uploader(self.device, self.workspace.tensors)
+
+    def upload(
+        self,
+        batch: Batch,
+        header: tuple,
+        configs: Sequence[Any],
+        counters: Sequence[Tensor] = (),
+        advances: Sequence[bool] = (),
+    ) -> None:
+        """Send this step's header, addresses and settings. A tensor in the header stands for its address."""
+        values = [value.data_ptr() if isinstance(value, Tensor) else value or 0 for value in header]
+        self.layout.header.struct.pack_into(self._packed, 8 * self.layout.header_at, *values)
+        if batch.addresses is not self._addresses:
+            self._write_weights_and_state(batch)
+        self._write_operands(batch)
+        self._write_groups(configs, counters, advances)
+        self.words = self._send(self._host)
+
+    def _write(self, column: str, values: Iterable[int]) -> None:
+        row = self.layout.row
+        self._packed[self.layout.rows_at + row.offset(column) : self._groups_at : row.words] = array("q", values)
+
+    def _write_weights_and_state(self, batch: Batch) -> None:
+        for name, addresses in batch.addresses.items():
+            if addresses is not self._addresses.get(name):
+                self._write(name, addresses)
+        self._addresses = batch.addresses
+        if self._dense_weights:
+            weights = enumerate(batch.columns["weight"])
+            self._write("weight", (self._dense_weights.get(place, weight).data_ptr() for place, weight in weights))
+
+    def _write_operands(self, batch: Batch) -> None:
+        columns = batch.columns
+        if batch.misplaced:
+            columns.update(
+                {name: columns[name].copy() for name in batch.operand_names}
+            )  # the caller's stay as they are
+        for name, place in batch.misplaced:
+            if (source := columns[name][place]) is not None:
+                columns[name][place] = torch.empty_like(columns["weight"][place], dtype=source.dtype).copy_(source)
+        for name in batch.operand_names:
+            if batch.presence(name) is None:
+                self._write(name, list(map(Tensor.data_ptr, columns[name])))
             else:
-                words += bytes(self._column.size)
-        self.fresh = self._upload(torch.frombuffer(words, dtype=torch.int64))
+                self._write(name, [0 if tensor is None else tensor.data_ptr() for tensor in columns[name]])
 
-    def records(
-        self, settings: Sequence[Any], counters: Sequence[Tensor] = (), advances: Sequence[bool] = ()
-    ) -> list[bytes]:
-        """Per group: its counter, whether to advance it, a float32 and a float64 `lr` tensor, its settings."""
-        addresses = [counter.data_ptr() for counter in counters] or [0] * len(settings)
-        pack, records = self.record.pack, []
-        for group, counter, advance in zip(settings, addresses, advances or [False] * len(settings)):
-            lr = group[0]
-            if isinstance(lr, float):
-                records.append(pack(counter, advance, 0, 0, *group))
-            else:
-                slots = (lr.data_ptr(), 0) if lr.dtype == torch.float32 else (0, lr.data_ptr())
-                records.append(pack(counter, advance, *slots, 0.0, *group[1:]))
-        return records
+    def _write_groups(self, configs: Sequence[Any], counters: Sequence[Tensor], advances: Sequence[bool]) -> None:
+        pack, at = self.layout.group_struct.pack_into, 8 * self._groups_at
+        addresses = map(Tensor.data_ptr, counters) if counters else repeat(0)
+        for config, counter, advance in zip(configs, addresses, advances or repeat(False)):
+            single = double = 0
+            lr: Any = getattr(config, "lr", 0.0)
+            if type(lr) is not float:
+                single, double = (lr.data_ptr(), 0) if lr.dtype == torch.float32 else (0, lr.data_ptr())
+                config = config._replace(lr=0.0)
+            pack(self._packed, at, *GroupFacts(counter, advance, single, double), *config)
+            at += 8 * self.layout.group_words
 
-    def stage_in(self, batch: Batch) -> None:
-        for index, staged in self.staged_weights.items():
-            staged.copy_(batch.held["weight"][index])
+    def copy_weights_in(self, batch: Batch) -> None:
+        for place, dense in self._dense_weights.items():
+            dense.copy_(batch.columns["weight"][place])
 
-    def stage_out(self, batch: Batch) -> None:
-        for index, staged in self.staged_weights.items():
-            batch.held["weight"][index].copy_(staged)
+    def copy_weights_out(self, batch: Batch, having: str) -> None:
+        for place, dense in self._dense_weights.items():
+            if batch.columns[having][place] is not None:
+                batch.columns["weight"][place].copy_(dense)
+
+    def chunks(self, size: int) -> Chunks:
+        if size not in self._chunks:
+            self._chunks[size] = Chunks(self.workspace, self.numels, size)
+        return self._chunks[size]
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         runtime.launch(kernel, self.device, grid, *arguments, memo=self._variants, **constants)
 
-    def sweep(self, kernel: Any, *arguments: Any, times: tuple[int, ...] = (), **constants: Any) -> None:
-        """Launch a program per chunk, or several `times` along further axes of the grid."""
+    def launch_per_tensor(self, kernel: Any, *arguments: Any, **constants: Any) -> None:
+        """A thread for each tensor."""
+        grid = (-(-self.tensors // _LANES),)
+        self.launch(kernel, grid, self.words, *arguments, LAYOUT=self.layout, LANES=_LANES, num_warps=1, **constants)
+
+    def launch_per_chunk(
+        self, kernel: Any, chunks: Chunks, *arguments: Any, times: tuple[int, ...] = (), **constants: Any
+    ) -> None:
+        """A program for each chunk, or several `times` along further axes of the grid."""
         runtime.launch(
-            kernel, self.device, (self.chunks, *times), self.rows, self.owners, self.fresh, *arguments,
-            memo=self._variants, TILE=self.tile, num_warps=self.warps, **constants,
+            kernel, self.device, (chunks.count, *times), self.words, chunks.records, *arguments,
+            memo=self._variants, LAYOUT=self.layout, num_warps=self.tuning.warps, **constants,
         )  # fmt: skip
-
-    def per_tensor(self, kernel: Any, *arguments: Any, **constants: Any) -> None:
-        """Launch a thread per tensor."""
-        self.launch(kernel, (-(-self.tensors // 32),), self.rows, self.fresh, *arguments, num_warps=1, **constants)
-
-
-def table_of(batch: Batch, columns: Sequence[str], settings: Sequence[Any]) -> Table:
-    if batch.cache is None:
-        batch.cache = Table(batch, columns, len(settings), len(settings[0]))
-    return batch.cache

@@ -2,9 +2,13 @@
 
 from dataclasses import dataclass
 
-# For kernels in which ptxas, left to choose, spills a few words to fit one more program.
+# Left to choose, ptxas spills a few words to fit one more program, or spreads a tile's loads to save registers.
+SWEEP_REGISTERS = 128
 ROOMY_REGISTERS = 168
 ALL_REGISTERS = 255
+
+_READ_ONLY_BYTES = 64 * 1024  # below this, a program that only reads spends much of its life on its prologue
+_BUSY_PROGRAMS = 512  # about four for each multiprocessor of an H100
 
 
 @dataclass
@@ -13,14 +17,15 @@ class Tuning:
     min_chunk: int = 4096  # elements per program
     max_programs: int = 16384  # beyond this, chunks grow, which bounds the partial sums to add up
 
-    @property
-    def tile(self) -> int:
-        """Elements per iteration: 8 a thread are one 16-byte access of a 16-bit dtype."""
-        return 8 * 32 * self.warps
+    def chunk(self, elements: int, tile: int, only_reads: int = 0, cost: int = 1) -> int:
+        """Elements per program.
 
-    def chunk(self, elements: int, cost: int = 1) -> int:
-        """Elements per program. `cost` is how many times the usual its partial sums are to make and keep."""
-        chunk = max(self.min_chunk, self.tile) * min(cost, 4)
+        `only_reads` is the bytes an element, for a sweep that writes nothing back. `cost` is how many times the
+        usual its partial sums are to make and keep.
+        """
+        chunk = max(self.min_chunk, tile) * min(cost, 4)
+        while 0 < chunk * only_reads < _READ_ONLY_BYTES and 2 * chunk * _BUSY_PROGRAMS <= elements:
+            chunk *= 2
         while chunk * self.max_programs < elements * cost and chunk < 2**30:
             chunk *= 2
         return chunk

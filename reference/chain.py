@@ -1,6 +1,6 @@
 """The element-wise stages of a second-order update, before and after the matrix preconditioners.
 
-A batch is given each tensor's "grad"; its "direction" d, which carries it from one stage to the next;
+A batch has each tensor's "grad"; its "direction" d, which carries it from one stage to the next;
 the "divisor" of a diagonal preconditioner, or None; and the "output" that becomes its `.grad`.
 """
 
@@ -10,14 +10,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastopt.reference.batch import Batch, Row
-from fastopt.reference.precision import read_weight, scalar_dtype, squared_norm, write_weight
+from fastopt.core.batch import Batch, Row
+from fastopt.core.declarations import scalar_dtype
+from fastopt.reference.norms import squared_norm
+from fastopt.reference.precision import read_weight, write_weight
 
 SMALLEST_NORM = 0.01  # a weight with less is neither matched nor rescaled
 NORM_EPS = 1e-9
 
 
-class Settings(NamedTuple):
+class Config(NamedTuple):
     """One tensor's. A momentum of 0 and an average of 1 are off."""
 
     lr: Tensor | float
@@ -35,7 +37,7 @@ class Settings(NamedTuple):
 
 
 class Chain(NamedTuple):
-    settings: Sequence[Settings]
+    configs: Sequence[Config]
     factor: float  # of the gradients
     gathered: bool  # whether the directions already hold the gradients
     kl_clip: float | None
@@ -44,20 +46,20 @@ class Chain(NamedTuple):
 def raw_stage(batch: Batch, chain: Chain) -> Tensor | None:
     """d ← P(LARS(EMA(MOM(g + ρθ)))) for a diagonal P or none. For `kl_clip`, it returns Σ η²⟨P(d), d⟩."""
     total = torch.zeros(1, dtype=scalar_dtype(batch.device), device=batch.device)
-    for row, group in zip(batch.rows(), batch.groups):
-        s, d, weight = chain.settings[group], row["direction"], read_weight(row)
+    for place, row in batch.rows(having="direction"):
+        c, d, weight = chain.configs[batch.groups[place]], row["direction"], read_weight(row)
         if not chain.gathered:
             d.copy_(row["grad"])
         if chain.factor != 1:
             d.mul_(chain.factor)
-        _smooth(row, weight, s.raw_decay, s.raw_momentum, s.raw_average)
-        if s.raw_lars:
+        _smooth(row, weight, c.raw_decay, c.raw_momentum, c.raw_average)
+        if c.raw_lars:
             _match_norm(d, weight)
-        before = d.clone() if chain.kl_clip is not None and not s.by_matrix else None
+        before = d.clone() if chain.kl_clip is not None and not c.by_matrix else None
         if row["divisor"] is not None:
             d.div_(row["divisor"])
         if before is not None:
-            total += s.lr**2 * before.mul_(d).sum().to(total.dtype)
+            total += c.lr**2 * before.mul_(d).sum().to(total.dtype)
     return None if chain.kl_clip is None else total
 
 
@@ -66,20 +68,20 @@ def final_stage(batch: Batch, chain: Chain, kl_sum: Tensor | None) -> None:
     clip = None
     if chain.kl_clip is not None and kl_sum is not None:
         clip = torch.where(kl_sum <= chain.kl_clip, 1, (chain.kl_clip / kl_sum).sqrt()).reshape(())
-    for row, group in zip(batch.rows(), batch.groups):
-        s, d, weight = chain.settings[group], row["direction"], read_weight(row)
+    for place, row in batch.rows(having="direction"):
+        c, d, weight = chain.configs[batch.groups[place]], row["direction"], read_weight(row)
         if clip is not None:
             d.mul_(clip)
-        _smooth(row, weight, s.decay, s.momentum, s.average)
-        if s.correction != 1:
-            d.mul_(s.correction)
-        if s.lars:
+        _smooth(row, weight, c.decay, c.momentum, c.average)
+        if c.correction != 1:
+            d.mul_(c.correction)
+        if c.lars:
             _match_norm(d, weight)
         row["output"].copy_(d)
-        weight.sub_(d.mul_(s.lr))
-        if s.target_norm:
+        weight.sub_(d.mul_(c.lr))
+        if c.target_norm:
             norm = squared_norm(weight).sqrt()
-            weight.mul_(torch.where(norm > SMALLEST_NORM, s.target_norm / (norm + NORM_EPS), 1))
+            weight.mul_(torch.where(norm > SMALLEST_NORM, c.target_norm / (norm + NORM_EPS), 1))
         write_weight(row, weight)
 
 

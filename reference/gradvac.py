@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastopt.reference.batch import Batch
-from fastopt.reference.merging import Merge
+from fastopt.core.batch import Batch
+from fastopt.core.merge import Merge
 
 MAX_TARGET = 0.99
 CANCELLED = 2.0**-48  # ‖h‖² below this share of ‖gᵢ‖² is the Gram matrix's rounding error: h is zero

@@ -1,70 +1,57 @@
-"""LAMB (You et al., 2020), with the global clipping of NVIDIA's form and the options of timm's."""
+"""LAMB (You et al., 2020), with the options of NVIDIA's form and of timm's. The gradient arrives clipped."""
 
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastopt.reference import adam
-from fastopt.reference.batch import Batch, Stages, Step, Total
-from fastopt.reference.precision import scalar_dtype, squared_norm, working_dtype
-from fastopt.reference.trust_ratio import Rule, trust_ratio_step
+from fastopt.core.declarations import Algorithm, Decay, NonNegative, Positive, Rate, group_counter
+from fastopt.reference.adam import MOMENTS, add_adam_direction
+from fastopt.reference.norms import TRUST_DIAGNOSTICS, NeedsNorms, mean, norm_ratio, norms, record_trust
+from fastopt.reference.scalars import add_scaled, at_least, at_most
 
 
-class Settings(NamedTuple):
-    lr: Tensor | float
-    beta1: float
-    beta2: float
-    eps: float
-    decay: float  # at most one of these three weight decays is not zero
-    l2: float
-    decoupled: float
-    max_lr: float  # above zero, the decoupled decay is scaled by lr / max_lr
+class Config(NamedTuple):
+    lr: Rate
+    beta1: Decay
+    beta2: Decay
+    eps: NonNegative
+    weight_decay: NonNegative
     bias_correction: bool
-    averaging: bool
-    caution: bool
-    adapt: bool
-    trust_clip: bool
+    grad_averaging: bool
+    adam_w_mode: bool = True
+    always_adapt: bool = False
+    trust_clip: bool = False
+    caution: bool = False
+    decoupled_decay: bool = False
+    corrected_weight_decay: bool = False
+    max_lr_snapshot: Positive = 1.0
 
 
-class Clipping(NamedTuple):
-    """What to do with G, the norm of all gradients together."""
+def lamb(weight: Tensor, grad: Tensor, state: Any, c: Config) -> NeedsNorms[None]:
+    t, decay = state.step, c.weight_decay
+    if decay and not c.decoupled_decay and not c.adam_w_mode:
+        grad = grad.add(weight, alpha=decay)
 
-    max_norm: float | None
-    skip_nonfinite: bool
-    shown: Tensor  # receives G if it is on the batch's device
+    # m ← β₁m + (1 − β₁)g,  v ← β₂v + (1 − β₂)g²,  u = (m / c₁) / (√(v / c₂) + ε)
+    c1, c2 = (1 - c.beta1**t, 1 - c.beta2**t) if c.bias_correction else (1.0, 1.0)
+    update = add_adam_direction(torch.zeros_like(weight), grad, state, c, 1 / c1, c2, c.grad_averaging)
 
+    if c.caution:  # Liang et al., 2024
+        agrees = update * grad > 0
+        update.mul_(agrees).div_(at_least((yield from mean(agrees)), 1e-3))
 
-def lamb(batch: Batch, settings: Sequence[Settings], step: Step, clipping: Clipping | None) -> Stages:
-    factor, skip = adam.loss_scaling(step)
-    if clipping is not None:
-        norm = (yield Total(_gradient_square(batch, factor))).sqrt().reshape(())
-        if clipping.shown.device == batch.device:
-            clipping.shown.copy_(norm)
-        if clipping.skip_nonfinite:
-            skip = ~norm.isfinite() if skip is None else skip | ~norm.isfinite()
-        if clipping.max_norm is not None:
-            factor = (1 if factor is None else factor) / (norm / clipping.max_norm).clamp(min=1)
-    rules = {group: _rule(settings[group], step.counters[group]) for group in set(batch.groups)}
-    adam.advance_counters(step, skip)
-    yield from trust_ratio_step(batch, [rules[group] for group in batch.groups], factor, skip)
+    if decay and c.decoupled_decay:
+        add_scaled(weight, weight, -decay * (c.lr**2 / c.max_lr_snapshot if c.corrected_weight_decay else c.lr))
+    elif decay and c.adam_w_mode:
+        update.add_(weight, alpha=decay)
 
-
-def _gradient_square(batch: Batch, unscale: Tensor | None) -> Tensor:
-    squares = [torch.zeros((), dtype=scalar_dtype(batch.device), device=batch.device)]
-    for grad, counted in zip(batch.given["grad"], batch.counted):
-        if counted:
-            squares.append(squared_norm(grad if unscale is None else grad.to(working_dtype(grad.dtype)) * unscale))
-    return torch.stack(squares).sum(0, keepdim=True)
+    weight_norm, update_norm = yield from norms(weight, update)
+    ratio = norm_ratio(weight_norm, update_norm) if decay or c.always_adapt else 1.0
+    if c.trust_clip:
+        ratio = at_most(ratio, 1.0)
+    add_scaled(weight, update, -c.lr * ratio)
+    record_trust(state, weight_norm, update_norm, ratio)
 
 
-def _rule(s: Settings, counter: Tensor) -> Rule:
-    direction = adam.Direction(1.0, 1.0, s.eps)
-    if s.bias_correction:
-        t = adam.number(counter.to(scalar_dtype(counter.device)) + 1)
-        direction = adam.Direction(1 / (1 - s.beta1**t), (1 - s.beta2**t) ** -0.5, s.eps)
-    shrink = s.decoupled * s.lr * (s.lr / s.max_lr if s.max_lr else 1) if s.decoupled else None
-    cap = 1.0 if s.trust_clip else math.inf
-    return Rule(s.lr, s.beta1, s.beta2, direction, s.decay, s.l2, shrink, s.averaging, s.caution, s.adapt, cap)
+LAMB = Algorithm("lamb", Config, (group_counter("step"), *MOMENTS, *TRUST_DIAGNOSTICS), lamb)

@@ -6,13 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastopt.reference.batch import Batch
-from fastopt.reference.merging import Merge
+from fastopt.core.batch import Batch
+from fastopt.core.declarations import Decay
+from fastopt.core.merge import Merge
 
 
-class Settings(NamedTuple):
-    relax_factor: float
-    beta: float
+class Config(NamedTuple):
+    relax_factor: Decay
+    beta: Decay
 
 
 def metabalance(batch: Batch, merge: Merge, sums: Tensor) -> Tensor:
@@ -22,10 +23,10 @@ def metabalance(batch: Batch, merge: Merge, sums: Tensor) -> Tensor:
     if merge.scale is not None:
         sizes = sizes / merge.scale
     weights = torch.ones_like(sizes)
-    for norms, vector, group in zip(batch.held["norms"], batch.vectors, batch.groups):
-        relax_factor, beta = merge.settings[group]
+    for place, row in batch.rows(having="output"):
+        norms, vector, c = row["norms"], batch.vectors[place], merge.configs[batch.groups[place]]
         size = sizes[vector]
-        n = beta * norms.to(size.dtype) + (1 - beta) * size
-        weights[vector] = torch.where((n[0] > 0) & (size > 0), relax_factor * n[0] / n + (1 - relax_factor), 1)
+        n = c.beta * norms.to(size.dtype) + (1 - c.beta) * size
+        weights[vector] = torch.where((n[0] > 0) & (size > 0), c.relax_factor * n[0] / n + (1 - c.relax_factor), 1)
         norms.copy_(torch.where(finite, n, norms))
     return weights.masked_fill_(~finite, math.nan)

@@ -1,45 +1,48 @@
 """RAdam (Liu et al., 2020), as `torch.optim.RAdam` computes it."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from fastopt.reference import adam
-from fastopt.reference.batch import Batch, Stages, Step
-from fastopt.reference.layout import is_dense
-from fastopt.reference.precision import read_weight, write_weight
+from fastopt.core.declarations import STEP, Algorithm, Decay, NonNegative, Rate
+from fastopt.reference.adam import MOMENTS, add_adam_direction
+from fastopt.reference.scalars import add_scaled, cond
 
 
-class Settings(NamedTuple):
-    lr: Tensor | float
-    beta1: float
-    beta2: float
-    eps: float
-    weight_decay: float
-    decoupled: bool
+class Config(NamedTuple):
+    lr: Rate
+    beta1: Decay
+    beta2: Decay
+    eps: NonNegative
+    weight_decay: NonNegative
+    decoupled_weight_decay: bool
     maximize: bool
 
 
-def radam(batch: Batch, settings: Sequence[Settings], step: Step) -> Stages:
-    unscale, skip = adam.loss_scaling(step)
-    directions = adam.rectified_directions(batch, settings, at_five=False)
-    scratch = adam.Scratch(batch)
-    for row, group, direction in zip(batch.rows(), batch.groups, directions):
-        s = settings[group]
-        lr = adam.number(s.lr)
-        factor = (-1.0 if unscale is None else -unscale) if s.maximize else unscale
-        with adam.undone_if(skip, row):
-            weight = read_weight(row)
-            grad = adam.read_gradient(row, weight, factor, 0 if s.decoupled else s.weight_decay, scratch)
-            if s.decoupled and s.weight_decay:
-                weight.mul_(1 - lr * s.weight_decay)
-            descent = direction._replace(gain=-lr * direction.gain)
-            if adam.can_fuse(row, grad, descent) and is_dense(weight):
-                adam.add_direction_fused(weight, row, grad, s.beta1, s.beta2, descent)
-            else:
-                adam.update_moments(row, grad, s.beta1, s.beta2)
-                weight.add_(adam.direction(row, descent, scratch))
-            write_weight(row, weight)
-            row["step"].add_(1)
-    yield from ()  # it needs nothing from other batches
+def rectified_direction(grad: Tensor, state: Any, c: Any, from_five: bool = False) -> Tensor:
+    """Update the moments, and return RAdam's u. `from_five`: whether ρ = 5 is already enough to rectify."""
+    t = state.step
+    c1, c2 = 1 - c.beta1**t, 1 - c.beta2**t
+    # m ← β₁m + (1 − β₁)g,  v ← β₂v + (1 − β₂)g²,  adaptive = (m / c₁) · √c₂ / (√v + ε)
+    adaptive = add_adam_direction(torch.zeros_like(state.exp_avg), grad, state, c, c2**0.5 / c1)
+    rho_limit = 2 / (1 - c.beta2) - 1
+    rho = rho_limit - 2 * t * c.beta2**t / c2
+    return cond(
+        rho >= 5 if from_five else rho > 5,
+        lambda: adaptive.mul_(((rho - 4) * (rho - 2) * rho_limit / ((rho_limit - 4) * (rho_limit - 2) * rho)) ** 0.5),
+        lambda: state.exp_avg / c1,
+    )
+
+
+def radam(weight: Tensor, grad: Tensor, state: Any, c: Config) -> None:
+    if c.maximize:
+        grad = -grad
+    if c.weight_decay and c.decoupled_weight_decay:
+        weight.mul_(1 - c.lr * c.weight_decay)
+    elif c.weight_decay:
+        grad = grad.add(weight, alpha=c.weight_decay)
+    add_scaled(weight, rectified_direction(grad, state, c), -c.lr)
+
+
+RADAM = Algorithm("radam", Config, (STEP, *MOMENTS), radam)

@@ -1,49 +1,48 @@
 """RangerLars: RAdam's direction, a capped trust ratio, then Lookahead (Zhang et al., 2019)."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastopt.reference import adam
-from fastopt.reference.batch import Batch, Stages, Step
-from fastopt.reference.precision import read_weight, write_weight
-from fastopt.reference.trust_ratio import Rule, trust_ratio_step
+from fastopt.core.declarations import STEP, Algorithm, Decay, Fraction, NonNegative, Period, Rate, Slot, group_counter
+from fastopt.reference.adam import MOMENTS
+from fastopt.reference.norms import TRUST_DIAGNOSTICS, NeedsNorms, norm_ratio, norms, record_trust
+from fastopt.reference.radam import rectified_direction
+from fastopt.reference.scalars import add_scaled, assign_if, at_most
 
 MAX_TRUST_RATIO = 10.0
+# The original saved no slow weights.
+LOOKAHEAD = (Slot("slow_buffer", optional=True), Slot("slow_started", (), torch.bool, optional=True))
 
 
-class Settings(NamedTuple):
-    lr: Tensor | float
-    beta1: float
-    beta2: float
-    eps: float
-    weight_decay: float
-    alpha: float
-    k: int
+class Config(NamedTuple):
+    lr: Rate
+    beta1: Decay
+    beta2: Decay
+    eps: NonNegative
+    weight_decay: NonNegative
+    alpha: Fraction
+    k: Period
 
 
-def rangerlars(batch: Batch, settings: Sequence[Settings], step: Step) -> Stages:
-    unscale, skip = adam.loss_scaling(step)
-    taken = torch.ones((), dtype=torch.bool, device=batch.device) if skip is None else ~skip
-    synchronises = {g: taken & ((step.counters[g] + 1) % settings[g].k == 0) for g in set(batch.groups)}
-    rules = []
-    for group, direction in zip(batch.groups, adam.rectified_directions(batch, settings, at_five=True)):
-        s = settings[group]
-        rules.append(Rule(s.lr, s.beta1, s.beta2, direction, s.weight_decay, cap=MAX_TRUST_RATIO))
-    adam.advance_counters(step, skip)
+def rangerlars(weight: Tensor, grad: Tensor, state: Any, c: Config) -> NeedsNorms[None]:
+    slow = state.slow_buffer
+    assign_if(~state.slow_started, slow, lambda: weight)
+    state.slow_started.fill_(True)
 
-    for row in batch.rows():
-        if adam.may_hold(starts := taken > row["slow_started"]):
-            torch.where(starts, read_weight(row), row["slow_buffer"], out=row["slow_buffer"])
-            row["slow_started"].logical_or_(starts)
-        row["step"].add_(taken)
+    update = rectified_direction(grad, state, c, from_five=True)
+    if c.weight_decay:
+        update.add_(weight, alpha=c.weight_decay)
+    weight_norm, update_norm = yield from norms(weight, update)
+    ratio = at_most(norm_ratio(weight_norm, update_norm), MAX_TRUST_RATIO)
+    add_scaled(weight, update, -c.lr * ratio)
+    record_trust(state, weight_norm, update_norm, ratio)
 
-    yield from trust_ratio_step(batch, rules, unscale, skip)
+    synchronises = state.step_counter % c.k == 0
+    assign_if(synchronises, slow, lambda: slow.lerp(weight, c.alpha))
+    assign_if(synchronises, weight, lambda: slow)
 
-    for row, group in zip(batch.rows(), batch.groups):
-        if adam.may_hold(synchronises[group]):
-            with adam.undone_if(~synchronises[group], row, ("weight", "remainder", "slow_buffer")):
-                weight = read_weight(row)
-                write_weight(row, weight.copy_(row["slow_buffer"].lerp_(weight, settings[group].alpha)))
+
+_SLOTS = (group_counter("step_counter"), STEP, *MOMENTS, *TRUST_DIAGNOSTICS, *LOOKAHEAD)
+RANGERLARS = Algorithm("rangerlars", Config, _SLOTS, rangerlars)

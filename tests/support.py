@@ -1,6 +1,7 @@
 """Helpers that every part of the suite uses."""
 
 import copy
+import inspect
 import io
 import os
 import subprocess
@@ -11,21 +12,41 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-import fastopt
+from fastopt.first_order import registry
+from fastopt.reference.precision import read_weight
 
 ROOT = Path(__file__).parent.parent
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SIMULATED = "ptxsim" in sys.modules
 INTERPRETED = DEVICE.type == "cpu" and not SIMULATED
 
-FIRST_ORDER = [fastopt.NvLamb, fastopt.FusedLAMB, fastopt.Lamb, fastopt.RAdam, fastopt.RangerLars]
-ALGORITHMS = [fastopt.Lamb, fastopt.RAdam, fastopt.RangerLars]
+# The shared tests take up whatever fastopt exports.
+FIRST_ORDER = registry.classes()
+ALGORITHMS = list(registry.by_algorithm().values())
 
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a CUDA GPU")
 
 
 def each(classes):
     return pytest.mark.parametrize("cls", classes, ids=lambda cls: cls.__name__)
+
+
+def takes(cls, argument):
+    return argument in inspect.signature(cls).parameters
+
+
+def replaced_class(name):
+    return getattr(pytest.importorskip("timm.optim") if name == "Lamb" else torch.optim, name)
+
+
+def arrays_of(cls):
+    """The keys of the state that has a parameter's shape, with the default settings."""
+    return [slot.key for slot in cls._algorithm.slots if slot.shape is None and not slot.only_if]
+
+
+def exact(optimizer, param):
+    """A weight with its remainder."""
+    return read_weight({"weight": param.detach(), **optimizer.state[param]})
 
 
 def golden(name, device=DEVICE):

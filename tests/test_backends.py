@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fastopt
-from fastopt.core import backends, watch
+from fastopt.core import backends
 from fastopt.kernels import cuda
 from tests.support import assert_same, parameters, run_python, snapshot, train
 
@@ -83,7 +83,9 @@ def test_one_optimizer_mixes_the_backends(cls, pretend_nvidia):
 def test_without_triton_everything_runs_on_the_reference():
     script = "import runpy, sys; sys.modules['triton'] = None; runpy.run_module('fastopt', run_name='__main__')"
     output = run_python("-c", script).stdout
-    assert "backend: reference" in output and output.count("ok\n") == 10
+    assert (
+        "backend: reference" in output and output.count("ok\n") == len(fastopt.__all__) - 3
+    )  # two functions, and the distributed class
 
 
 @needs_triton
@@ -100,14 +102,6 @@ sys.exit(check.main())
     result = run_python("-c", script, check=False)
     assert result.returncode == 1
     assert [line.split()[-1] for line in result.stdout.splitlines()[-2:]] == ["ok", "FAILED"]
-
-
-def test_changes_are_also_seen_without_pytorchs_private_guards(monkeypatch):
-    monkeypatch.setattr(watch, "TensorGuards", None)
-    tensor = torch.ones(2, 2)
-    watcher = watch.Watch([tensor])
-    assert watcher.matches([tensor.clone()])
-    assert not any(watcher.matches([other]) for other in (tensor.T, tensor.half(), tensor[:1], tensor.to("meta")))
 
 
 def test_what_a_cuda_graph_would_get_wrong_is_refused(monkeypatch):

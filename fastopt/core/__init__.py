@@ -1,1 +1,1 @@
-"""What the optimizers share: state, checkpoints, backend choice, batching and collectives."""
+"""What the optimizers share: declarations, state, checkpoints, checks, the plan, and sums over ranks."""

@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Iterable
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,8 +24,13 @@ class Choice(NamedTuple):
 
 
 @functools.cache
-def module(package: str, algorithm: str) -> ModuleType:
-    return importlib.import_module(f"{package}.{algorithm}")
+def module(package: str, name: str) -> ModuleType:
+    return importlib.import_module(f"{package}.{name}")
+
+
+def function(package: str, name: str) -> Any:
+    """The function that has its module's name."""
+    return getattr(module(package, name), name)
 
 
 def choose(backend: str, device: torch.device, dtypes: Iterable[torch.dtype] = (), plain: bool = True) -> Choice:

@@ -2,27 +2,39 @@
 
 import copy
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastopt.core import checks, sharding
-from fastopt.core.state import Slot
+from fastopt.core.declarations import Slot
 
-# Group keys that give an algorithm away. Any other unknown key is the user's own, and is kept.
-_MARKS = {
-    "amsgrad": "Adam or AdamW",
-    "correct_bias": "AdamW",
-    "momentum_decay": "NAdam",
-    "nesterov": "SGD",
-    "centered": "RMSprop",
-    "decoupled_weight_decay": "RAdam",
-    "grad_averaging": "LAMB",
-    "step_counter": "RangerLars",
-    "relax_factor": "MetaBalance",
-    "grad_ema_decay": "SecondOrderOptimizer",
-}
+
+class _Mark(NamedTuple):
+    """A group key that gives an algorithm away. Any other unknown key is the user's own, and is kept."""
+
+    key: str
+    algorithm: str
+    unless: tuple[str, ...] = ()  # keys of another algorithm that has this one too
+
+    def is_on(self, group: dict[str, Any]) -> bool:
+        return self.key in group and group.keys().isdisjoint(self.unless)
+
+
+_MARKS = (
+    _Mark("amsgrad", "Adam or AdamW"),
+    _Mark("correct_bias", "transformers' AdamW"),
+    _Mark("momentum_decay", "NAdam"),
+    _Mark("nesterov", "SGD"),
+    _Mark("centered", "RMSprop"),
+    _Mark("decoupled_weight_decay", "RAdam", unless=("amsgrad", "fused")),
+    _Mark("grad_averaging", "LAMB"),
+    _Mark("step_counter", "RangerLars"),
+    _Mark("relax_factor", "MetaBalance"),
+    _Mark("grad_ema_decay", "SecondOrderOptimizer"),
+)
+_STATE_MARKS = {"exp_avg_sq", "exp_inf"}  # likewise, for Adam's relatives and Adamax
 RUN_SETTINGS = ("backend", "clip_group", "process_group")  # wrappers copy keywords into groups
 
 
@@ -38,16 +50,16 @@ def check_groups(owner: str, groups: list[dict[str, Any]], state_dict: dict[str,
     if sizes != saved_sizes:
         raise refuse(owner, f"its parameter groups have the sizes {saved_sizes}, and this optimizer's {sizes}")
     for group, saved in zip(groups, saved_groups):
-        for key, algorithm in _MARKS.items():
-            if key in saved and key not in group:
-                raise refuse(owner, f"its group key {key!r} belongs to {algorithm}; load it into that")
+        for mark in _MARKS:
+            if mark.is_on(saved) and not mark.is_on(group):
+                raise refuse(owner, f"its group key {mark.key!r} belongs to {mark.algorithm}; load it into that")
 
 
-def check_state(
-    owner: str, param: Tensor, saved: dict[str, Any], slots: Sequence[Slot], required: Collection[str]
-) -> None:
-    if saved and (missing := [key for key in required if key not in saved]):
+def check_state(owner: str, param: Tensor, saved: dict[str, Any], slots: Sequence[Slot]) -> None:
+    if saved and (missing := [slot.key for slot in slots if not slot.optional and slot.key not in saved]):
         raise refuse(owner, f"a parameter's state has {list(saved)} but not {missing}, so it is another algorithm's")
+    if foreign := sorted(saved.keys() & _STATE_MARKS - {slot.key for slot in slots}):
+        raise refuse(owner, f"a parameter's state has {foreign}, so it is another algorithm's")
     for slot in slots:
         value, shape = saved.get(slot.key), slot.shape_for(param)
         if isinstance(value, Tensor):

@@ -9,7 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastopt.compat import fsdp
+
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+FLOATS_AND_COMPLEX = (*FLOATS, torch.complex64, torch.complex128)
+_AS_IN_TORCH_OPTIM = {  # programs and PyTorch's own tests match these words
+    "lr": "learning rate",
+    "eps": "epsilon value",
+    "betas[0]": "beta parameter at index 0",
+    "betas[1]": "beta parameter at index 1",
+}
 
 
 class Range(NamedTuple):
@@ -19,11 +28,12 @@ class Range(NamedTuple):
     high: float
     text: str
 
-    def check(self, name: str, value: Any, label: str | None = None) -> float:
-        """Return the value as a float. `label` is how `torch.optim` words the same error."""
+    def check(self, name: str, value: Any) -> float:
+        """Return the value as a float."""
         number = value if type(value) is float else _as_float(name, value)
         if not self.low <= number <= self.high:
-            raise ValueError(f"Invalid {label or name + ' value'}: {value}; {name} must be {self.text}")
+            label = _AS_IN_TORCH_OPTIM.get(name, f"{name} value")
+            raise ValueError(f"Invalid {label}: {value}; {name} must be {self.text}")
         return number
 
 
@@ -46,26 +56,23 @@ def _as_float(name: str, value: Any) -> float:
         return math.nan
 
 
-def learning_rate(lr: Any, wait: bool = False) -> Tensor | float:
-    """A tensor stays one. Off the CPU its range is checked only if the caller can `wait`."""
-    if not isinstance(lr, Tensor):
-        return NON_NEGATIVE.check("lr", lr, "learning rate")
+def learning_rate(name: str, lr: Any, synchronise: bool = False) -> Tensor | float:
+    """A tensor stays one. Off the CPU, its range is checked only if the caller may `synchronise`."""
+    if type(lr) is float or not isinstance(lr, Tensor):
+        return NON_NEGATIVE.check(name, lr)
     if lr.is_cpu or lr.numel() != 1:
-        NON_NEGATIVE.check("lr", lr, "learning rate")
-    elif wait and not lr.is_meta:
-        NON_NEGATIVE.check("lr", lr.cpu(), "learning rate")
+        NON_NEGATIVE.check(name, lr)
+    elif synchronise and not lr.is_meta:
+        NON_NEGATIVE.check(name, lr.cpu())
     return lr
 
 
-def betas(pair: Any) -> tuple[float, float]:
+def pair(name: str, value: Any) -> tuple[Any, Any]:
     try:
-        beta1, beta2 = pair
+        first, second = value
     except (TypeError, ValueError):
-        raise ValueError(f"Invalid betas value: {pair}; betas must be two numbers in [0, 1)") from None
-    return (
-        DECAY.check("betas[0]", beta1, "beta parameter at index 0"),
-        DECAY.check("betas[1]", beta2, "beta parameter at index 1"),
-    )
+        raise ValueError(f"Invalid {name} value: {value}; {name} must be two numbers") from None
+    return first, second
 
 
 def integer(name: str, value: Any, low: int = 1, high: int | None = None) -> int:
@@ -121,7 +128,7 @@ def gradient(owner: str, param: Tensor, grad: Tensor, dtypes: Collection[torch.d
 
 
 def not_flattened(owner: str, param: Tensor) -> None:
-    if getattr(param, "_is_flat_param", False) or getattr(param, "_fsdp_flattened", False):
+    if fsdp.is_flattened(param):
         raise RuntimeError(
             f"{owner} needs whole tensors, but FullyShardedDataParallel (FSDP1) merges and cuts them into flat "
             "parameters. Use FSDP2: torch.distributed.fsdp.fully_shard."

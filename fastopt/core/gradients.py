@@ -1,8 +1,7 @@
 """Writing `.grad`, for the classes that do."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from itertools import repeat
 from operator import attrgetter, is_not
 from typing import Any
@@ -11,19 +10,31 @@ import torch
 from torch import Tensor
 
 from fastopt.core import sharding
-from fastopt.reference.layout import lies_like
+from fastopt.core.strides import lies_like
 
 
-@contextmanager
-def set_aside(leaves: Sequence[Tensor]) -> Iterator[None]:
-    """Run backward passes that neither see nor change the gradients that are there."""
-    earlier = [leaf.grad for leaf in leaves]
-    try:
+class SetAside:
+    """A context for backward passes that neither see nor change the gradients that some leaves have."""
+
+    def __init__(self, leaves: Iterable[Tensor]) -> None:
+        self._first = leaves
+        self._earlier: dict[Tensor, Tensor | None] = {}
+
+    @property
+    def leaves(self) -> list[Tensor]:
+        return list(self._earlier)
+
+    def add(self, leaves: Iterable[Tensor]) -> None:
         for leaf in leaves:
-            leaf.grad = None
-        yield
-    finally:
-        for leaf, grad in zip(leaves, earlier):
+            if leaf.requires_grad and leaf not in self._earlier:
+                self._earlier[leaf], leaf.grad = leaf.grad, None
+
+    def __enter__(self) -> "SetAside":
+        self.add(self._first)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for leaf, grad in self._earlier.items():
             leaf.grad = grad
 
 

@@ -1,30 +1,34 @@
 """The base of every class that owns parameter groups: state, backend, planning and checkpoints."""
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from fastopt.core import backends, checkpoint, checks, sharding, wrappers
-from fastopt.core.plan import Plan, Roster
-from fastopt.core.state import REMAINDER, Slot, State, fit, fit_state, has_form
+from fastopt.compat import callers
+from fastopt.compat.dynamo import never_compiled
+from fastopt.compat.optimizer import attributes_to_copy, load_with_hooks
+from fastopt.core import backends, checkpoint, checks, sharding
+from fastopt.core.batch import Operands, Signature
+from fastopt.core.declarations import REMAINDER, Slot, group_counter
+from fastopt.core.plan import Plan, signature_of
+from fastopt.core.state import State, fit, fit_state, has_form
 from fastopt.kernels import cuda
 
-_COUNTER = Slot("step", (), torch.int64)
+Group = dict[str, Any]
 
 
 class Optimizer(torch.optim.Optimizer):
-    """A subclass gives `_slots` and `_settings`, and steps inside `_planned`."""
+    """A subclass gives `_slots` and `_config`, and steps inside `with self._planned(operands) as plan`."""
 
     _dtypes: ClassVar[tuple[torch.dtype, ...]] = checks.FLOATS
     _needs_whole_tensors: ClassVar[bool] = True
     _counter: ClassVar[str | None] = None  # the key under which each group counts its steps
-    _required_state: ClassVar[tuple[str, ...]] = ()  # what any checkpoint of this algorithm has
 
-    def __init__(self, params: Any, defaults: dict[str, Any], backend: str, compensate: bool) -> None:
+    def __init__(self, params: Any, defaults: Group, backend: str, compensate: bool) -> None:
         self._set_up(backend, compensate)
         self._check_group(defaults)
         super().__init__(params, defaults)
@@ -39,14 +43,15 @@ class Optimizer(torch.optim.Optimizer):
         self.compensate = compensate
         self._plan: Plan | None = None
         self._planned_for: tuple = ()
-        self._listed: list[list[int]] = []  # each group's parameters, by id
-        self._guest_state: dict[Tensor, dict[str, Any]] = {}  # lets guests share a launch; never saved
+        self._planned_counters: list[Tensor] = []
+        self._listed: list[list[int]] = []  # each group's parameters, by id, so as not to keep replaced ones alive
 
-    def _settings(self, group: dict[str, Any]) -> Any:
-        """The group's hyperparameters, checked, as the backends take them."""
+    def _config(self, group: Group) -> Any:
+        """The group's settings, checked, as the backends take them."""
         raise NotImplementedError
 
-    def _slots(self, param: Tensor) -> Sequence[Slot]:
+    def _slots(self, group: Group) -> Sequence[Slot]:
+        """The state of a parameter in that group."""
         raise NotImplementedError
 
     def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
@@ -59,12 +64,12 @@ class Optimizer(torch.optim.Optimizer):
 
     # Groups
 
-    def _check_group(self, group: dict[str, Any]) -> None:
+    def _check_group(self, group: Group) -> None:
         if "lr" in group:
-            checks.learning_rate(group["lr"], wait=True)
-        self._settings(group)
+            checks.learning_rate("lr", group["lr"], synchronise=True)
+        self._config(group)
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
+    def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
             self._check_group(self.defaults | param_group)
         super().add_param_group(param_group)
@@ -73,14 +78,16 @@ class Optimizer(torch.optim.Optimizer):
         if self._counter:
             group[self._counter] = self._resting_counter(group, group.get(self._counter))
 
-    def _counter_home(self, group: dict[str, Any]) -> Tensor:
-        """A tensor on the device where the group's counter belongs."""
-        return next((each["params"][0] for each in (group, *self.param_groups) if each["params"]), torch.empty(0))
+    def _fit_counter(self, group: Group, count: Any, taken: set[int], on_meta: bool = True) -> Tensor:
+        """The count as a tensor on the device of the group's first parameter, or else of any group's."""
+        home = next((each["params"][0] for each in (group, *self.param_groups) if each["params"]), torch.empty(0))
+        home = home if on_meta or not home.is_meta else torch.empty(0, device="cpu")
+        return fit(home, count, group_counter(str(self._counter)), taken)
 
-    def _resting_counter(self, group: dict[str, Any], count: Any) -> Tensor:
+    def _resting_counter(self, group: Group, count: Any) -> Tensor:
         """A new counter. Until a step it stays off the meta device, where it would have no value to save."""
-        home = self._counter_home(group)
-        return fit(torch.empty(0, device="cpu") if home.is_meta else home, count, _COUNTER, set()).clone()
+        with torch.inference_mode(False):
+            return self._fit_counter(group, count, set(), on_meta=False).clone()
 
     def _counters(self) -> list[Any]:
         return [group.get(self._counter) for group in self.param_groups] if self._counter else []
@@ -103,7 +110,7 @@ class Optimizer(torch.optim.Optimizer):
             for key, new in zip(before, group["params"]):
                 if key in orphans and not self.state.get(new) and _is_copy(new, orphans[key]):
                     self.state[new] = self.state.pop(orphans.pop(key))
-        self._listed[:] = [list(map(id, group["params"])) for group in self.param_groups]
+        self._listed = [list(map(id, group["params"])) for group in self.param_groups]
 
     # Steps
 
@@ -118,66 +125,93 @@ class Optimizer(torch.optim.Optimizer):
         if params and cuda.is_capturing(params[0].device):
             raise RuntimeError(f"{self._name} keeps part of its state on the host. Call it outside the CUDA graph.")
 
-    def _all_slots(self, param: Tensor) -> Sequence[Slot]:
+    def _all_slots(self, param: Tensor, group: Group) -> tuple[Slot, ...]:
         rounds = self.compensate and param.dtype in (torch.bfloat16, torch.float16)
-        return (*self._slots(param), REMAINDER) if rounds else self._slots(param)
+        return (*self._slots(group), REMAINDER) if rounds else tuple(self._slots(group))
 
-    def _fit(self, param: Tensor, state: dict[str, Any], taken: set[int]) -> dict[str, Any]:
-        return fit_state(param, self._upgraded(state), self._all_slots(param), taken)
+    def _fit(self, param: Tensor, state: dict[str, Any], slots: Sequence[Slot], taken: set[int]) -> dict[str, Any]:
+        return fit_state(param, self._upgraded(state), slots, taken)
 
-    @contextmanager
-    def _planned(self, roster: Roster, *context: Any) -> Iterator[Plan]:
-        """The plan for these tensors, bound to them. Every refusal comes before it is yielded.
+    def _planned(self, operands: Operands, *context: Any) -> Plan:
+        """The plan for these operands, bound to them. Every refusal comes from here, before any write.
 
-        `context` is whatever else the slots depend on.
+        `context` is whatever else the slots or the tables depend on.
         """
         context = (self.backend, self.compensate, len(self.param_groups), *context)
-        plan = self._plan
+        plan, self._plan = self._plan, None
+        if plan is None or context != self._planned_for or not self._still_holds(plan, operands):
+            earlier = plan.signatures() if plan is not None and context == self._planned_for else {}
+            plan = None  # its tables go before the next one's are made
+            plan = self._make_plan(operands, earlier)
+        self._plan, self._planned_for = plan, context
+        return plan
+
+    def _still_holds(self, plan: Plan, operands: Operands) -> bool:
         try:
-            if plan is None or context != self._planned_for or not self._bind(plan, roster):
-                plan = self._plan = None
-                plan = self._make_plan(roster)
-                self._plan, self._planned_for = plan, context
-            yield plan
-        finally:
-            if plan is not None:
-                plan.release()
+            counters = list(map(Tensor.data_ptr, self._counters()))
+            return counters == list(map(Tensor.data_ptr, self._planned_counters)) and plan.bind(operands, self.state)
+        except (KeyError, TypeError, AttributeError, RuntimeError):
+            return False  # state is missing or a tensor is of a new kind; planning mends that, or names the fault
 
-    def _bind(self, plan: Plan, roster: Roster) -> bool:
-        return plan.bind(roster, {**self.state, **self._guest_state} if roster.guests else self.state, self._counters())
-
-    def _make_plan(self, roster: Roster) -> Plan:
+    def _make_plan(self, operands: Operands, earlier: dict[int, Signature]) -> Plan:
+        """`earlier` has the last plan's members, which stay if they can, since their gradients may come back."""
         checks.choice("backend", self.backend, backends.NAMES)
-        params = {index: roster.params[index] for index in roster.active()}
+        signatures = self._members(operands, earlier)
+        params = {index: operands.params[index] for index in signatures}
         if any(map(cuda.is_capturing, {param.device for param in params.values()})):
             raise RuntimeError(
                 f"{self._name} must take a step with these parameters and gradients before a CUDA graph captures "
                 "one; otherwise each replay would set its state up again."
             )
-        for index, param in params.items():
-            if self._needs_whole_tensors:
-                checks.not_flattened(self._name, param)
-            checks.steppable(self._name, param, self._dtypes)
-            for column in roster.given.values():
-                if column[index] is not None:
-                    checks.gradient(self._name, param, column[index], self._dtypes)
-        slots = {index: self._all_slots(param) for index, param in params.items()}
-        plan = Plan(roster, slots, self.backend)
+        plan = Plan(operands, signatures, self.backend)
 
         self._follow_swapped_parameters()
         taken = {sharding.local(param).data_ptr() for param in params.values()} - {0}
-        fitted = {p: self._fit(p, self.state.get(p) or {}, taken) for index, p in params.items() if slots[index]}
-        counters = [fit(self._counter_home(g), n, _COUNTER, taken) for g, n in zip(self.param_groups, self._counters())]
-        self._guest_state = {p: fitted.pop(p) for p in roster.params[::-1][: roster.guests] if p in fitted}
+        slots = {params[index]: signature.slots for index, signature in signatures.items() if signature.slots}
+        fitted = {param: self._fit(param, self.state.get(param) or {}, own, taken) for param, own in slots.items()}
+        counters = [self._fit_counter(group, count, taken) for group, count in zip(self.param_groups, self._counters())]
+        plan.unmanaged_state = {p: fitted.pop(p) for p in operands.params[::-1][: operands.unmanaged] if p in fitted}
         self._store(fitted)
         for group, counter in zip(self.param_groups, counters):
             group[self._counter] = counter  # type: ignore[index]
-        self._complete_plan(plan, roster)
-        self._bind(plan, roster)
+        self._planned_counters = list(map(Tensor.detach, counters))  # so that their addresses cannot be reused
+        if not plan.bind(operands, self.state):
+            raise RuntimeError(f"{self._name} was given a gradient whose shard does not fit its parameter's.")
         return plan
 
-    def _complete_plan(self, plan: Plan, roster: Roster) -> None:
-        """Add whatever else lasts as long as a plan."""
+    def _members(self, operands: Operands, earlier: dict[int, Signature]) -> dict[int, Signature]:
+        """The signature of each parameter that the plan takes in, by the place where it is first listed."""
+        signatures, seen = {}, set()
+        groups = {id(param): group for group in self.param_groups[::-1] for param in group["params"]}
+        for index, param in enumerate(operands.params):
+            own, before = operands.of(index), earlier.get(id(param))
+            if id(param) in seen or not (own or before):
+                continue
+            seen.add(id(param))
+            slots = self._all_slots(param, groups.get(id(param), self.defaults))
+            if own:
+                self._check_parameter(param)
+                for tensor in own.values():
+                    checks.gradient(self._name, param, tensor, self._dtypes)
+                signatures[index] = signature_of(operands, index, slots)
+            elif before and before.slots == slots and self._can_stay(param, before, is_managed=id(param) in groups):
+                signatures[index] = before
+        return signatures
+
+    def _check_parameter(self, param: Tensor) -> None:
+        if self._needs_whole_tensors:
+            checks.not_flattened(self._name, param)
+        checks.steppable(self._name, param, self._dtypes)
+
+    def _can_stay(self, param: Tensor, signature: Signature, is_managed: bool) -> bool:
+        """For a parameter without operands, which must cause no refusal and get no new state."""
+        try:
+            self._check_parameter(param)
+        except (TypeError, RuntimeError):
+            return False
+        state, slots = self.state.get(param) or {}, signature.slots if is_managed else ()
+        has_state = has_form(param, state, slots) and all(state[slot.key].device == param.device for slot in slots)
+        return signature.describes(param) and (has_state or not slots)
 
     def _store(self, states: dict[Tensor, dict[str, Any]]) -> None:
         """Update each parameter's own dict, which the user may hold."""
@@ -192,11 +226,11 @@ class Optimizer(torch.optim.Optimizer):
 
     # Checkpoints
 
-    @torch._disable_dynamo
+    @never_compiled
     def state_dict(self) -> dict[str, Any]:
         """As `torch.optim`'s, with state for every trainable parameter, so that a fresh one is a template."""
         # accelerate passes the state through a checkpoint before it shards, when all of it may not fit.
-        if not wrappers.is_being_prepared():
+        if not callers.is_being_prepared():
             self._fill_state()
         listed = set(map(id, self._listing()[0]))
         removed = [key for key in self.state if isinstance(key, Tensor) and id(key) not in listed]
@@ -214,43 +248,38 @@ class Optimizer(torch.optim.Optimizer):
         self._follow_swapped_parameters()
         fitted = {}
         with torch.no_grad():
-            for param in self._stateful_parameters():
-                usable = param.dtype in self._dtypes and not (param.is_meta or torch.nn.parameter.is_lazy(param))
-                state = self.state.get(param) or {}
-                if usable and param.requires_grad and not has_form(param, state, self._all_slots(param)):
-                    with suppress(ValueError):  # state that does not fit is saved as it is; a step refuses it
-                        fitted[param] = self._fit(param, state, set())
+            for group in self._stateful_groups():
+                for param in group["params"]:
+                    usable = param.dtype in self._dtypes and not (param.is_meta or torch.nn.parameter.is_lazy(param))
+                    state, slots = self.state.get(param) or {}, self._all_slots(param, group)
+                    if usable and param.requires_grad and not has_form(param, state, slots):
+                        with suppress(ValueError):  # state that does not fit is saved as it is; a step refuses it
+                            fitted[param] = self._fit(param, state, slots, set())
         self._store(fitted)
 
-    def _stateful_parameters(self) -> list[Tensor]:
-        return self._listing()[0]
+    def _stateful_groups(self) -> list[Group]:
+        return self.param_groups
 
     def _own_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Add what a subclass keeps outside `state` and the groups."""
         return state_dict
 
-    @torch._disable_dynamo
+    @never_compiled
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copy a checkpoint into the existing state. One that does not fit raises and changes nothing."""
-        state_dict = state_dict.copy()
-        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
-            if (changed := pre_hook(self, state_dict)) is not None:
-                state_dict = changed
-        with torch.no_grad():
-            self._load(state_dict)
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
-            post_hook(self)
+        load_with_hooks(self, state_dict, torch.no_grad()(self._load))
 
     def _load(self, state_dict: dict[str, Any]) -> None:
         checkpoint.check_groups(self._name, self.param_groups, state_dict)
         self._follow_swapped_parameters()
-        states = {p: s for p, s in checkpoint.saved_states(self.param_groups, state_dict) if s or self.state.get(p)}
-        for param, saved in states.items():
-            checkpoint.check_state(self._name, param, saved, self._all_slots(param), self._required_state)
         groups = [
             self._read_group(group, saved, any(state_dict["state"].get(key) for key in saved["params"]))
             for group, saved in zip(self.param_groups, state_dict["param_groups"])
         ]
+        slots = {param: self._all_slots(param, group) for group in groups for param in group["params"]}
+        states = {p: s for p, s in checkpoint.saved_states(self.param_groups, state_dict) if s or self.state.get(p)}
+        for param, saved in states.items():
+            checkpoint.check_state(self._name, param, saved, slots[param])
 
         written: set[int] = set()
         checkpoint.keep_rate_tensors(self.param_groups, groups)
@@ -258,10 +287,9 @@ class Optimizer(torch.optim.Optimizer):
             checkpoint.overwrite(group, loaded, [self._counter or ""], written)
         # A parameter at a time, so that there is never a second copy of all the state.
         for param, saved in checkpoint.safe_from_overwriting(states, self.state).items():
-            old, slots = self.state.get(param) or {}, [slot.key for slot in self._all_slots(param)]
-            state = self._fit(param, saved, set())
+            old, state = self.state.get(param) or {}, self._fit(param, saved, slots[param], set())
             own = {key: value for key, value in old.items() if key in state}
-            checkpoint.overwrite(own, state, slots, written)
+            checkpoint.overwrite(own, state, [slot.key for slot in slots[param]], written)
             states[param] = own
         self._store(states)
         indices = {key for group in state_dict["param_groups"] for key in group["params"]}
@@ -269,7 +297,7 @@ class Optimizer(torch.optim.Optimizer):
             if key not in indices:
                 self.state[key] = checkpoint.detached_copy(value)
 
-    def _read_group(self, group: dict[str, Any], saved: dict[str, Any], has_state: bool) -> dict[str, Any]:
+    def _read_group(self, group: Group, saved: Group, has_state: bool) -> Group:
         ignored = ("params", *checkpoint.RUN_SETTINGS)
         loaded = group | {key: checkpoint.detached_copy(value) for key, value in saved.items() if key not in ignored}
         self._check_group(loaded)
@@ -280,13 +308,17 @@ class Optimizer(torch.optim.Optimizer):
             loaded[self._counter] = self._resting_counter(group, saved.get(self._counter))
         return loaded
 
+    # Copies
+
     def __getstate__(self) -> dict[str, Any]:
-        # As in torch.optim, hooks and a scheduler's patch of `step` stay behind.
-        kept = {key: value for key, value in vars(self).items() if not key.startswith("_optimizer_") and key != "step"}
-        return kept | {"_plan": None, "_guest_state": {}}
+        keys = {id(key): key for key in self.state}  # ids mean nothing in a copy, and these objects go with it
+        listed = [list(map(keys.get, ids)) for ids in self._listed]
+        return attributes_to_copy(self) | {"_plan": None, "_planned_counters": [], "_listed": listed}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        if "_listed" in state:
+            self._listed = [list(map(id, params)) for params in state["_listed"]]
         if isinstance(state.get("state"), State):
             self._link_state()
 

@@ -2,33 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastopt.core import checks, sharding
-from fastopt.reference.layout import lies_like
-from fastopt.reference.precision import working_dtype
-
-
-class Slot(NamedTuple):
-    """One entry of a parameter's state."""
-
-    key: str
-    shape: tuple[int, ...] | None = None  # None: the parameter's shape, layout and sharding
-    dtype: torch.dtype | None = None  # None: the parameter's, but float32 at least
-    initial: float = 0.0
-    diagnostic: bool = False  # written for the user, and never read by a step
-
-    def shape_for(self, param: Tensor) -> tuple[int, ...]:
-        return param.shape if self.shape is None else self.shape
-
-    def dtype_for(self, param: Tensor) -> torch.dtype:
-        return self.dtype or working_dtype(param.dtype)
-
-
-REMAINDER = Slot("remainder", dtype=torch.int16)
+from fastopt.core.declarations import REMAINDER, Slot
+from fastopt.core.strides import lies_like
 
 
 class State(defaultdict):

@@ -1,1 +1,1 @@
-"""LAMB, RAdam and RangerLars."""
+"""The first-order classes. Each is a signature over an `Algorithm`, which `reference` declares."""

@@ -1,46 +1,39 @@
-"""The step that LAMB, RAdam and RangerLars share: closures, loss scaling, counters and the exchanges."""
+"""The step that every first-order class shares: closures, loss scaling, counters and the sums between batches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from fastopt.core import backends, checks, sharding
-from fastopt.core.optimizer import Optimizer
-from fastopt.core.plan import Part, Plan, Roster
-from fastopt.core.rates import rates_on
-from fastopt.core.state import Slot
-from fastopt.reference.batch import Batch, Stages, Step, Total
+from fastopt.compat import grad_scaler
+from fastopt.compat.dynamo import never_compiled
+from fastopt.core import backends, config, sharding
+from fastopt.core.batch import Batch, Operands
+from fastopt.core.declarations import Algorithm, Slot
+from fastopt.core.optimizer import Group, Optimizer
+from fastopt.core.plan import Plan
+from fastopt.core.stages import Clipping, OverAllTensors, Stages, Step
 
 _GRAD = attrgetter("grad")
-MOMENTS = (Slot("exp_avg"), Slot("exp_avg_sq"))
-STEP = Slot("step", (), torch.float32)
-DIAGNOSTICS = (
-    Slot("weight_norm", (), diagnostic=True),
-    Slot("adam_norm", (), diagnostic=True),
-    Slot("trust_ratio", (), initial=1.0, diagnostic=True),
-)
-
-
-def adam_settings(group: dict[str, Any]) -> tuple[Tensor | float, float, float, float, float]:
-    """lr, β₁, β₂, ε and the weight decay."""
-    return (
-        checks.learning_rate(group["lr"]),
-        *checks.betas(group["betas"]),
-        checks.NON_NEGATIVE.check("eps", group["eps"], "epsilon value"),
-        checks.NON_NEGATIVE.check("weight_decay", group["weight_decay"], "weight_decay value"),
-    )
 
 
 class FirstOrderOptimizer(Optimizer):
-    _algorithm: ClassVar[str]  # the name of its module, and of the function there, in either backend
-    _required_state: ClassVar[tuple[str, ...]] = ("exp_avg", "exp_avg_sq")
+    """A subclass names its `_algorithm`, and passes its settings on as `defaults`."""
 
-    def __init__(self, params: Any, defaults: dict[str, Any], backend: str, compensate: bool, fused_amp: bool) -> None:
+    _algorithm: ClassVar[Algorithm]
+    _switches: ClassVar[list[str]]  # the settings that turn slots on
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if hasattr(cls, "_algorithm"):
+            cls._counter, cls._needs_whole_tensors = cls._algorithm.group_counter, cls._algorithm.needs_norms
+            cls._switches = [slot.only_if for slot in cls._algorithm.slots if slot.only_if]
+
+    def __init__(self, params: Any, defaults: Group, backend: str, compensate: bool, fused_amp: bool) -> None:
         super().__init__(params, defaults, backend, compensate)
-        self._step_supports_amp_scaling = fused_amp  # the name that GradScaler looks for
+        grad_scaler.leave_scaling_to(self, fused_amp)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, after running `closure`, whose result is returned."""
@@ -48,62 +41,66 @@ class FirstOrderOptimizer(Optimizer):
         self._step()
         return result
 
-    @torch._disable_dynamo  # addresses cannot be traced
+    def _config(self, group: Group) -> Any:
+        if group.get("differentiable"):
+            raise ValueError("differentiable=True is not supported, as the step is in place. Use torch.optim's class.")
+        return config.read(self._algorithm.config, group)
+
+    def _slots(self, group: Group) -> Sequence[Slot]:
+        slots = self._algorithm.slots
+        return [slot for slot in slots if slot.kind != "group counter" and (not slot.only_if or group[slot.only_if])]
+
+    def _clipping(self, plan: Plan, configs: list[Any]) -> Clipping | None:
+        return None
+
+    def _sum_over_all(self, plan: Plan, values: dict[Batch, Tensor]) -> Tensor:
+        return plan.sum_over_all(values)
+
+    @never_compiled  # addresses cannot be traced
     def _step(self) -> None:
-        settings = list(map(self._settings, self.param_groups))
+        configs = list(map(self._config, self.param_groups))
         params, groups = self._listing()
-        roster = Roster(params, groups, {"grad": list(map(_GRAD, params))})
-        with torch.no_grad(), self._planned(roster) as plan:
-            arguments = self._arguments(plan, settings)
-            stages = [
-                part.function(self._algorithm)(
-                    part.batch, rates_on(part.batch.device, settings), self._scalars(part, advances), *arguments
+        operands = Operands(params, groups, {"grad": list(map(_GRAD, params))})
+        switches = [bool(group[key]) for key in self._switches for group in self.param_groups]
+        with torch.no_grad(), self._planned(operands, switches) as plan:
+            counters = self._counters()
+            devices = [counter.device for counter in counters]
+            plan.cover(devices)
+            clipping, stages = self._clipping(plan, configs), {}
+            grad_scale, found_inf = grad_scaler.scale_and_overflow(self)
+            last = {batch.device: batch for batch in plan.batches}
+            for batch in plan.batches:
+                # The last batch on a counter's device advances it, when the others have read it.
+                advances = [last[device] is batch for device in devices]
+                step = Step(
+                    config.with_rates_on(batch.device, configs),
+                    counters if all(advances) else [counter.to(batch.device) for counter in counters],
+                    advances,
+                    _float_on(batch.device, grad_scale),
+                    _float_on(batch.device, found_inf),
+                    clipping,
                 )
-                for part, advances in zip(plan.parts, self._advances)
-            ]
-            self._run(plan, dict(enumerate(stages)))
-            for part in plan.parts:
-                torch.autograd.graph.increment_version(part.params)
+                stages[batch] = backends.module(batch.backend, "first_order").take_step(batch, self._algorithm, step)
+            self._run(plan, stages)
+            for batch in plan.batches:
+                torch.autograd.graph.increment_version(batch.having("grad", batch.params))
 
-    def _arguments(self, plan: Plan, settings: list[Any]) -> tuple:
-        """What the algorithm's function takes after the step's scalars."""
-        return ()
-
-    def _complete_plan(self, plan: Plan, roster: Roster) -> None:
-        """Have each counter advanced by the last part on its device, when the others have read it."""
-        devices = [counter.device for counter in self._counters()]
-        for device in dict.fromkeys(devices):
-            if all(part.batch.device != device for part in plan.parts):
-                plan.parts.append(Part(Batch(device, [], [], []), backends.REFERENCE, [], []))
-        last = {part.batch.device: part for part in plan.parts}
-        self._advances = [[last[device] is part for device in devices] for part in plan.parts]
-
-    def _scalars(self, part: Part, advances: list[bool]) -> Step:
-        device, counters = part.batch.device, self._counters()
-        if not all(advances):
-            counters = [counter.to(device) for counter in counters]
-        scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        return Step(counters, advances, _float_on(device, scale), _float_on(device, found_inf))
-
-    def _run(self, plan: Plan, stages: dict[int, Stages]) -> None:
-        """Take all parts through their stages together, answering what they ask for in between."""
-        answers: dict[int, Any] = dict.fromkeys(stages)
+    def _run(self, plan: Plan, stages: dict[Batch, Stages]) -> None:
+        """Take all batches through their stages together, answering what they ask for in between."""
+        answers: dict[Batch, Any] = dict.fromkeys(stages)
         while answers:
             requests = {}
-            for place, answer in answers.items():
+            for batch, answer in answers.items():
                 try:
-                    requests[place] = stages[place].send(answer)
+                    requests[batch] = stages[batch].send(answer)
                 except StopIteration:
                     continue
-            values = {place: request.values for place, request in requests.items()}
-            if any(isinstance(request, Total) for request in requests.values()):
-                total = self._total(plan, values)
-                answers = {place: total.to(value) for place, value in values.items()}
+            values = {batch: request.values for batch, request in requests.items()}
+            if any(isinstance(request, OverAllTensors) for request in requests.values()):
+                total = self._sum_over_all(plan, values)
+                answers = {batch: total.to(value) for batch, value in values.items()}
             else:
                 answers = plan.sum_over_shards(values)
-
-    def _total(self, plan: Plan, values: dict[int, Tensor]) -> Tensor:
-        return plan.total(values)
 
 
 def _float_on(device: torch.device, value: Any) -> Tensor | None:

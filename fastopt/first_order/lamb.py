@@ -2,25 +2,26 @@
 
 import math
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fastopt.core import checks, sharding, wrappers
+from fastopt.compat import callers
+from fastopt.core import checks, sharding
+from fastopt.core.batch import Batch
+from fastopt.core.optimizer import Group
 from fastopt.core.plan import Plan
-from fastopt.core.state import Slot
-from fastopt.first_order.base import DIAGNOSTICS, MOMENTS, FirstOrderOptimizer, adam_settings
-from fastopt.reference.lamb import Clipping, Settings
+from fastopt.core.stages import Clipping
+from fastopt.first_order.base import FirstOrderOptimizer
+from fastopt.reference.lamb import LAMB, Config
 
 _MAX_NORM = checks.Range(math.ulp(0.0), math.inf, "> 0, or None for no clipping")
 
 
 class _Lamb(FirstOrderOptimizer):
-    _algorithm = "lamb"
-    _counter = "step"
+    _algorithm = LAMB
 
     # Each signature sets these on the instance, where Lightning's proxy looks for them.
     use_nvlamb: bool
@@ -42,39 +43,35 @@ class _Lamb(FirstOrderOptimizer):
         super().__init__(params, defaults, backend, compensate, fused_amp)
         self.skip_nonfinite = skip_nonfinite
         self.grad_norm: Tensor | None = None
-        group = wrappers.zero_group() if clip_group is None else clip_group
+        group = callers.zero_group() if clip_group is None else clip_group
         self._clip_group = None if group is None else sharding.GroupHandle(group)
         self._warned_plain_adam = False
 
-    def _settings(self, group: dict[str, Any]) -> Settings:
+    def _config(self, group: Group) -> Config:
         # timm's keys are honoured under every signature, so that its checkpoints go on as they would have.
-        lr, beta1, beta2, eps, decay = adam_settings(group)
-        max_lr = 0.0
-        if not group.get("decoupled_decay"):
-            decays = (decay, 0.0, 0.0) if self.adam_w_mode else (0.0, decay, 0.0)
-        else:
-            decays = (0.0, 0.0, decay)
-            if group.get("corrected_weight_decay"):
-                max_lr = checks.POSITIVE.check("max_lr_snapshot", group.get("max_lr_snapshot"))
-        return Settings(
-            lr,
-            beta1,
-            beta2,
-            eps,
-            *decays,
-            max_lr,
-            bool(group["bias_correction"]),
-            bool(group["grad_averaging"]),
-            bool(group.get("caution")),
-            bool(decay or self.use_nvlamb or group.get("always_adapt")),
-            bool(group.get("trust_clip")),
-        )
+        is_corrected = group.get("decoupled_decay") and group.get("corrected_weight_decay")
+        own = {
+            "adam_w_mode": self.adam_w_mode,
+            "always_adapt": self.use_nvlamb or group.get("always_adapt"),
+            "max_lr_snapshot": group.get("max_lr_snapshot") if is_corrected else 1.0,
+        }
+        return super()._config(group | own)
 
-    def _slots(self, param: Tensor) -> Sequence[Slot]:
-        return (*MOMENTS, *DIAGNOSTICS)
+    def _clipping(self, plan: Plan, configs: list[Config]) -> Clipping | None:
+        self._warn_of_plain_adam(configs)
+        max_norm = self.defaults["max_grad_norm"]
+        if max_norm is None and not self.skip_nonfinite:
+            return None
+        first = plan.batches[0]
+        dtype = torch.float64 if first.dtypes.get("weight") == torch.float64 else torch.float32
+        if self.grad_norm is None or (self.grad_norm.device, self.grad_norm.dtype) != (first.device, dtype):
+            with torch.inference_mode(False):
+                self.grad_norm = torch.zeros((), dtype=dtype, device=first.device)
+        max_norm = math.inf if max_norm is None else _MAX_NORM.check("max_grad_norm", max_norm)
+        return Clipping(max_norm, bool(self.skip_nonfinite), self.grad_norm)
 
-    def _arguments(self, plan: Plan, settings: list[Settings]) -> tuple[Clipping | None]:
-        if not self._warned_plain_adam and not any(group.adapt for group in settings):
+    def _warn_of_plain_adam(self, configs: list[Config]) -> None:
+        if not self._warned_plain_adam and not any(c.weight_decay or c.always_adapt for c in configs):
             self._warned_plain_adam = True
             option = "always_adapt" if "always_adapt" in self.defaults else "use_nvlamb"
             warnings.warn(
@@ -82,21 +79,9 @@ class _Lamb(FirstOrderOptimizer):
                 f"(with Hugging Face's Trainer, in TrainingArguments) or {option}=True.",
                 stacklevel=2,
             )
-        max_norm = self.defaults["max_grad_norm"]
-        if max_norm is None and not self.skip_nonfinite:
-            return (None,)
-        if max_norm is not None:
-            max_norm = _MAX_NORM.check("max_grad_norm", max_norm)
-        first = plan.parts[0]
-        dtype = torch.float64 if first.params and first.params[0].dtype == torch.float64 else torch.float32
-        shown = self.grad_norm
-        if shown is None or shown.device != first.batch.device or shown.dtype != dtype:
-            with torch.inference_mode(False):
-                shown = self.grad_norm = torch.zeros((), dtype=dtype, device=first.batch.device)
-        return (Clipping(max_norm, self.skip_nonfinite, shown),)
 
-    def _total(self, plan: Plan, values: dict[int, Tensor]) -> Tensor:
-        total = plan.total(values)
+    def _sum_over_all(self, plan: Plan, values: dict[Batch, Tensor]) -> Tensor:
+        total = plan.sum_over_all(values)
         return total if self._clip_group is None else sharding.sum_over(self._clip_group.group, total)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
@@ -196,9 +181,9 @@ class Lamb(_Lamb):
         fused_amp: bool = False,
     ) -> None:
         self.set_grad_none, self.use_nvlamb, self.adam_w_mode = True, False, True
-        peak = float(checks.learning_rate(lr, wait=True)) if not getattr(lr, "is_meta", False) else 1.0
-        if corrected_weight_decay:
-            checks.POSITIVE.check("lr, the peak rate that corrected_weight_decay divides by,", peak, "learning rate")
+        peak = float(checks.learning_rate("lr", lr, synchronise=True)) if not getattr(lr, "is_meta", False) else 1.0
+        if corrected_weight_decay and not peak:
+            raise ValueError(f"Invalid learning rate: {lr}; corrected_weight_decay divides by lr, so it must be > 0")
         defaults = _defaults(lr, bias_correction, betas, eps, weight_decay, grad_averaging, max_grad_norm) | {
             "trust_clip": trust_clip,
             "always_adapt": always_adapt,

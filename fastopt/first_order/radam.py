@@ -1,16 +1,11 @@
 """RAdam."""
 
-from collections.abc import Sequence
-from typing import Any
-
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fastopt.core import checks
-from fastopt.core.state import Slot
-from fastopt.first_order.base import MOMENTS, STEP, FirstOrderOptimizer, adam_settings
-from fastopt.reference.radam import Settings
+from fastopt.first_order.base import FirstOrderOptimizer
+from fastopt.reference.radam import RADAM
 
 
 class RAdam(FirstOrderOptimizer):
@@ -20,10 +15,8 @@ class RAdam(FirstOrderOptimizer):
     `foreach` and `capturable` change nothing. docs/optimizers.md describes the last three keywords.
     """
 
-    _algorithm = "radam"
-    _dtypes = (*checks.FLOATS, torch.complex64, torch.complex128)
-    _needs_whole_tensors = False
-    _required_state = ("step", "exp_avg", "exp_avg_sq")
+    _algorithm = RADAM
+    _dtypes = checks.FLOATS_AND_COMPLEX
 
     def __init__(
         self,
@@ -54,11 +47,3 @@ class RAdam(FirstOrderOptimizer):
             "differentiable": differentiable,
         }
         super().__init__(params, defaults, backend, compensate, fused_amp)
-
-    def _settings(self, group: dict[str, Any]) -> Settings:
-        if group["differentiable"]:
-            raise ValueError("differentiable=True is not supported, as the step is in place. Use torch.optim.RAdam.")
-        return Settings(*adam_settings(group), bool(group["decoupled_weight_decay"]), bool(group["maximize"]))
-
-    def _slots(self, param: Tensor) -> Sequence[Slot]:
-        return (STEP, *MOMENTS)

@@ -1,18 +1,12 @@
 """RangerLars."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fastopt.core import checks
-from fastopt.core.state import Slot
-from fastopt.first_order.base import DIAGNOSTICS, MOMENTS, STEP, FirstOrderOptimizer, adam_settings
-from fastopt.reference.rangerlars import Settings
-
-_LOOKAHEAD = (Slot("slow_buffer"), Slot("slow_started", (), torch.bool))
+from fastopt.first_order.base import FirstOrderOptimizer
+from fastopt.reference.rangerlars import RANGERLARS
 
 
 class RangerLars(FirstOrderOptimizer):
@@ -23,9 +17,7 @@ class RangerLars(FirstOrderOptimizer):
     docs/optimizers.md describes the last three keywords.
     """
 
-    _algorithm = "rangerlars"
-    _counter = "step_counter"
-    _required_state = ("step", "exp_avg", "exp_avg_sq")
+    _algorithm = RANGERLARS
 
     def __init__(
         self,
@@ -44,13 +36,6 @@ class RangerLars(FirstOrderOptimizer):
     ) -> None:
         defaults = {"lr": lr, "alpha": alpha, "k": k, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, defaults, backend, compensate, fused_amp)
-
-    def _settings(self, group: dict[str, Any]) -> Settings:
-        alpha, k = checks.FRACTION.check("alpha", group["alpha"]), checks.integer("k", group["k"], high=2**62)
-        return Settings(*adam_settings(group), alpha, k)
-
-    def _slots(self, param: Tensor) -> Sequence[Slot]:
-        return (STEP, *MOMENTS, *DIAGNOSTICS, *_LOOKAHEAD)
 
     def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
         if state.get("slow_buffer") is None:

@@ -5,24 +5,31 @@ from itertools import repeat
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fastopt.core import checks, gradients, graph, sharding
+from fastopt.compat import autograd, grad_scaler
+from fastopt.compat.dynamo import never_compiled
+from fastopt.core import backends, checks, gradients, sharding
+from fastopt.core.batch import Operands
+from fastopt.core.merge import Merge, task_columns
 from fastopt.core.optimizer import Optimizer
-from fastopt.core.plan import Plan, Roster
+from fastopt.core.plan import Plan
 from fastopt.multi_task import averaging, passes
-from fastopt.multi_task.setting import Setting
+from fastopt.multi_task.replicas import Replicas
 from fastopt.multi_task.totals import Totals
-from fastopt.reference.merging import Merge
+from fastopt.multi_task.unmanaged import Unmanaged
 
 
 class MultiTaskOptimizer(Optimizer):
     _allows_fewer_losses: ClassVar[bool] = False
 
-    def _set_up_tasks(self, num_tasks: int | None, scaler: Any, process_group: Any, cpu_offload: bool = False) -> None:
+    def _set_up_tasks(
+        self, num_tasks: int | None, scaler: Any, process_group: Any, model: nn.Module | None, cpu_offload: bool = False
+    ) -> None:
         tasks = None if num_tasks is None else checks.integer("num_tasks", num_tasks, high=passes.MAX_TASKS)
         self.scaler, self.cpu_offload = scaler, cpu_offload
-        self._totals, self._setting = Totals(tasks), Setting(process_group)
+        self._totals, self._replicas = Totals(tasks), Replicas(process_group, model)
+        self._unmanaged = Unmanaged()
 
     def _vectors(self, groups: list[int]) -> tuple[list[int], int]:
         """The vector that each managed parameter is part of, and how many there are."""
@@ -31,12 +38,12 @@ class MultiTaskOptimizer(Optimizer):
     def _describe(self, tasks: int, vectors: int) -> Merge:
         raise NotImplementedError
 
-    def _for_parts(self, plan: Plan, merge: Merge) -> list[Merge]:
-        """The merge as each part sees it, with its tensors on that part's device."""
+    def _for_batches(self, plan: Plan, merge: Merge) -> list[Merge]:
+        """The merge as each batch sees it, with its tensors on that batch's device."""
         raise NotImplementedError
 
     def _weights(self, plan: Plan, merges: list[Merge], sums: list[Tensor]) -> list[Tensor]:
-        """Update the running statistics, and return each part's weights."""
+        """Update the running statistics, and return each batch's weights."""
         raise NotImplementedError
 
     @property
@@ -47,7 +54,7 @@ class MultiTaskOptimizer(Optimizer):
     def _averages_over_tasks(self) -> bool:
         return False
 
-    @torch._disable_dynamo
+    @never_compiled
     def backward(self, losses: Sequence[Tensor] | Tensor, retain_graph: bool = False) -> None:
         """Add each task's gradient to that task's own total. A call that raises adds nothing."""
         with torch.enable_grad():
@@ -56,7 +63,7 @@ class MultiTaskOptimizer(Optimizer):
         if len(each) > tasks or (len(each) < tasks and not self._allows_fewer_losses):
             raise ValueError(f"{self._name} has {tasks} tasks, and was given {len(each)} losses. Pass one per task.")
         roots = {task: root for task, root in enumerate(passes.roots_of(losses, each)) if root is not None}
-        if not roots and not self._setting.averages:  # a rank with no data must still join the merge
+        if not roots and not self._replicas.averages:  # a rank with no data must still join the merge
             raise RuntimeError("None of the losses requires a gradient. Compute them outside torch.no_grad().")
         if self._averages_over_tasks:
             passes.warn_of_a_hidden_stack(losses)
@@ -65,7 +72,7 @@ class MultiTaskOptimizer(Optimizer):
             checks.not_flattened(self._name, param)
         scale = None
         if self.scaler is not None and self.scaler.is_enabled():
-            scale = self.scaler.scale(torch.ones((), dtype=torch.float32, device=each[0].device))
+            scale = grad_scaler.scale_for(self.scaler, [*(each[task] for task in roots), *managed, *each])
         found = self._differentiate(roots, each, managed, scale, retain_graph)
 
         own = set(map(id, managed))
@@ -88,22 +95,23 @@ class MultiTaskOptimizer(Optimizer):
     def _differentiate(
         self, roots: dict[int, Any], losses: list[Tensor], managed: list[Tensor], scale: Tensor | None, keep: bool
     ) -> dict[int, dict[Tensor, Tensor]]:
-        survey = graph.survey(map(passes.edge_of, roots.values()))
-        if survey.compiled_outputs and self._averages_over_tasks:
-            passes.check_heads_are_told_apart(list(roots.values()), survey)
-        whole = self._setting.needs_whole_passes(managed, survey.leaves, survey.reentrant)
-        candidates = dict.fromkeys([*managed, *survey.leaves, *self._setting.unseen(survey.reentrant)])
-        leaves = [leaf for leaf in candidates if leaf.requires_grad]
+        graph, replicas = autograd.survey(roots.values()), self._replicas
+        if graph.compiled_outputs and self._averages_over_tasks:
+            passes.check_heads_are_told_apart(list(roots.values()), graph)
+        whole = replicas.need_whole_passes(managed, graph)
         strict = set(map(id, managed))
         found, last = {}, max(roots, default=0)
-        with gradients.set_aside(leaves):
+        with (
+            gradients.SetAside([*managed, *replicas.leaves_to_collect(graph)]) as aside,
+            autograd.surveying_recomputations(graph.checkpoints, lambda g: aside.add(replicas.leaves_to_collect(g))),
+        ):
             for task, root in roots.items():
                 seed = torch.ones_like(losses[task])
                 if scale is not None:
                     seed = seed * scale.to(seed.device)
-                grads = passes.one_pass(root, seed, leaves, whole, keep or task != last)
+                grads = passes.one_pass(root, seed, aside, whole, keep or task != last)
                 for leaf, grad in grads.items():
-                    if not self._can_merge(grad) and (id(leaf) in strict or self._setting.averages):
+                    if not self._can_merge(grad) and (id(leaf) in strict or replicas.averages):
                         checks.gradient(self._name, leaf, grad, self._dtypes)
                     if sharding.is_sharded_type(grad):
                         grads[leaf] = sharding.placed_like(grad, leaf)
@@ -115,7 +123,7 @@ class MultiTaskOptimizer(Optimizer):
             raise RuntimeError("cpu_offload does not move DTensor gradients. Use FSDP's CPUOffloadPolicy instead.")
         return grad.cpu() if self.cpu_offload and not grad.is_cpu else grad
 
-    @torch._disable_dynamo
+    @never_compiled
     def merge(self) -> None:
         """Add the tasks' merged gradient to `.grad`, and clear their totals. Without any, it does nothing."""
         totals = self._totals
@@ -130,39 +138,43 @@ class MultiTaskOptimizer(Optimizer):
             if self.cpu_offload:
                 for entry in totals.entries.values():
                     entry.grads = [None if grad is None else grad.to(entry.param.device) for grad in entry.grads]
-            if self._setting.averages:
-                averaging.average(totals, self._setting.listed_alike(managed), self._setting.group)
-            roster = self._roster(managed, groups)
-            self._roster_vectors = vectors + [count] * roster.guests
-            with self._planned(roster, merge[:3], self._roster_vectors) as plan:
-                if plan.parts:
+            if self._replicas.averages:
+                averaging.average(totals, managed, self._replicas)
+            operands = self._operands(managed, groups, vectors, count)
+            with self._planned(operands, merge.tasks, merge.vectors, merge.pairs) as plan:
+                if plan.batches:
                     self._merge(plan, merge)
-            gradients.deliver(roster.params, roster.given["earlier"], roster.given["output"])
+            gradients.deliver(operands.params, operands.columns["earlier"], operands.columns["output"])
         totals.clear()
 
-    def _roster(self, managed: list[Tensor], groups: list[int]) -> Roster:
-        remaining = dict(self._totals.entries)
-        entries = [*map(remaining.pop, map(id, managed), repeat(None)), *remaining.values()]
-        params = managed + [entry.param for entry in remaining.values()]
-        unreached = [None] * (self._totals.tasks or 0)
-        columns = zip(*[unreached if entry is None else entry.grads for entry in entries])
-        given = {str(task): list(column) for task, column in enumerate(columns)}
+    def _operands(self, managed: list[Tensor], groups: list[int], vectors: list[int], count: int) -> Operands:
+        """Parameters that are not managed come last, in a vector of their own."""
+        remaining, names = dict(self._totals.entries), task_columns(self._totals.tasks or 0)
+        entries = list(map(remaining.pop, map(id, managed), repeat(None)))
+        unmanaged = self._unmanaged.listed_with([entry.param for entry in remaining.values()], managed)
+        entries += map(remaining.get, map(id, unmanaged))
+        unreached = [None] * len(names)
+        columns = dict(zip(names, map(list, zip(*[unreached if entry is None else entry.grads for entry in entries]))))
         reached = [None if entry is None else entry.param for entry in entries]
-        given["earlier"] = [None if param is None else param.grad for param in reached]
-        given["output"] = gradients.outputs(reached, given["earlier"])
-        return Roster(params, groups + [0] * len(remaining), given, len(remaining))
-
-    def _complete_plan(self, plan: Plan, roster: Roster) -> None:
-        for part in plan.parts:
-            part.batch.vectors = [self._roster_vectors[index] for index in part.indices]
+        columns["earlier"] = [None if param is None else param.grad for param in reached]
+        columns["output"] = gradients.outputs(reached, columns["earlier"])
+        dtype_like = dict.fromkeys(names, "task0") | {"earlier": "output"}
+        extra = len(unmanaged)
+        return Operands(
+            managed + unmanaged, groups + [0] * extra, columns, dtype_like, vectors + [count] * extra, extra
+        )
 
     def _merge(self, plan: Plan, merge: Merge) -> None:
-        merges = self._for_parts(plan, merge)
-        own = [part.function("merging", "statistics")(part.batch, each) for part, each in zip(plan.parts, merges)]
-        total = plan.total(dict(enumerate(own)))
-        sums = [total.to(each) for each in own]
-        for part, *arguments in zip(plan.parts, merges, sums, self._weights(plan, merges, sums)):
-            part.function("merging", "combine")(part.batch, *arguments)
+        merges = self._for_batches(plan, merge)
+        own = {
+            batch: backends.function(batch.backend, "statistics")(batch, each)
+            for batch, each in zip(plan.batches, merges)
+        }
+        total = plan.sum_over_all(own)
+        sums = [total.to(each) for each in own.values()]
+        for batch, *arguments in zip(plan.batches, merges, sums, self._weights(plan, merges, sums)):
+            backends.function(batch.backend, "combine")(batch, *arguments)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_totals": Totals(self._totals.tasks)}  # pending ones go as `.grad` does
+        # Pending totals go as `.grad` does.
+        return super().__getstate__() | {"_totals": Totals(self._totals.tasks), "_unmanaged": Unmanaged()}

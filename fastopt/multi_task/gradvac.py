@@ -5,14 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fastopt.core import checkpoint, checks, scaling
+from fastopt.compat import grad_scaler
+from fastopt.compat.optimizer import save_with_hooks
+from fastopt.core import backends, checkpoint, checks
+from fastopt.core.declarations import Slot
+from fastopt.core.merge import Merge
+from fastopt.core.optimizer import Group
 from fastopt.core.plan import Plan
-from fastopt.core.state import Slot
 from fastopt.multi_task.base import MultiTaskOptimizer
 from fastopt.reference.gradvac import Vaccine
-from fastopt.reference.merging import Merge
 
 # In the first group, the one place that every checkpoint tool carries along whatever the parameters are.
 _CHECKPOINT_KEY = "gradient_vaccine"
@@ -23,6 +26,11 @@ class _Running:
     targets: Tensor
     merges: Tensor
     seed: int
+
+    @classmethod
+    def blank(cls, shape: tuple[int, ...], seed: int) -> "_Running":
+        with torch.inference_mode(False):
+            return cls(torch.zeros(shape), torch.zeros((), dtype=torch.int64), seed)
 
 
 def _inner(name: str) -> Any:
@@ -51,6 +59,7 @@ class GradVac(MultiTaskOptimizer):
         cpu_offload: bool = False,
         seed: int = 0,
         process_group: Any = None,
+        model: nn.Module | None = None,
         backend: str = "auto",
     ) -> None:
         if not isinstance(optimizer, torch.optim.Optimizer):
@@ -63,11 +72,10 @@ class GradVac(MultiTaskOptimizer):
         self.optimizer = optimizer
         self.beta, self.reduction, self.group_by, self.target_update = (beta, reduction, group_by, target_update)
         self._set_up(backend, compensate=False)
-        self._set_up_tasks(checks.integer("num_tasks", num_tasks), scaler, process_group, cpu_offload)
+        self._set_up_tasks(checks.integer("num_tasks", num_tasks), scaler, process_group, model, cpu_offload)
         self._describe(num_tasks, 0)
         self.__setstate__({})  # sets up the hooks; `Optimizer.__init__` would replace the groups
-        targets, merges = torch.zeros(self._target_shape()), torch.zeros((), dtype=torch.int64)
-        self._running = _Running(targets, merges, checks.integer("seed", seed, 0))
+        self._running = _Running.blank(self._target_shape(self._vector_count()), checks.integer("seed", seed, 0))
         self._fit_running()
 
     @property
@@ -83,8 +91,8 @@ class GradVac(MultiTaskOptimizer):
         """Merge if that is still to do, step the optimizer and the scaler, and clear all gradients."""
         result = self._run_closure(closure)
         self.merge()
-        if scaling.is_in_use(self.scaler) and any(param.grad is not None for param in self._listing()[0]):
-            scaling.hand_over(self.scaler, self, self.optimizer)
+        if grad_scaler.is_in_use(self.scaler) and any(param.grad is not None for param in self._listing()[0]):
+            grad_scaler.hand_over(self.scaler, self, self.optimizer)
             self.scaler.step(self.optimizer)
             self.scaler.update()
         else:
@@ -107,7 +115,7 @@ class GradVac(MultiTaskOptimizer):
     def _averages_over_tasks(self) -> bool:
         return self.reduction == "mean"
 
-    def _slots(self, param: Tensor) -> Sequence[Slot]:
+    def _slots(self, group: Group) -> Sequence[Slot]:
         return ()
 
     def _follow_swapped_parameters(self) -> None:
@@ -125,48 +133,51 @@ class GradVac(MultiTaskOptimizer):
         checks.choice("target_update", self.target_update, ("always", "on_correction"))
         return Merge(tasks, vectors, pairs=True, mean=self._averages_over_tasks)
 
-    def _target_shape(self) -> tuple[int, ...]:
+    def _vector_count(self) -> int:
+        return self._vectors(self._listing()[1])[1]
+
+    def _target_shape(self, vectors: int) -> tuple[int, ...]:
         tasks = self.num_tasks or 0
-        return (tasks, tasks) if self.group_by == "model" else (self._vectors(self._listing()[1])[1], tasks, tasks)
+        return (tasks, tasks) if self.group_by == "model" else (vectors, tasks, tasks)
 
-    def _fit_running(self, device: torch.device | None = None) -> None:
+    def _fit_running(self, device: torch.device | None = None, vectors: int | None = None) -> None:
         """Follow the model to its device and dtype, and give new groups or tensors targets of zero."""
-        params, running, shape = self._listing()[0], self._running, self._target_shape()
-        device = device or (params[0].device if params else running.targets.device)
-        dtype = torch.float64 if params and params[0].dtype == torch.float64 else torch.float32
-        targets = running.targets
-        if targets.is_meta and device.type != "meta":
-            targets, running.merges = torch.zeros(shape), torch.zeros((), dtype=torch.int64)
-        if targets.dim() == 3 and targets.shape[1:] == shape[1:] and len(targets) < shape[0]:
-            targets = torch.cat([targets, targets.new_zeros(shape[0] - len(targets), *shape[1:])])
-        if targets.shape != shape:
-            raise ValueError(f"rho_T has the shape {tuple(targets.shape)}, and must have {shape}.")
-        running.targets, running.merges = targets.to(device, dtype).contiguous(), running.merges.to(device)
+        shape = self._target_shape(self._vector_count() if vectors is None else vectors)
+        first = next((group["params"][0] for group in self.param_groups if group["params"]), self.rho_T)
+        device, dtype = device or first.device, torch.float64 if first.dtype == torch.float64 else torch.float32
+        if self.rho_T.is_meta and device.type != "meta":
+            self._running = _Running.blank(shape, self._running.seed)
+        running, targets = self._running, self.rho_T
+        with torch.inference_mode(False):  # later merges may run outside it
+            if targets.dim() == 3 and targets.shape[1:] == shape[1:] and len(targets) < shape[0]:
+                targets = torch.cat([targets, targets.new_zeros(shape[0] - len(targets), *shape[1:])])
+            if targets.shape != shape:
+                raise ValueError(f"rho_T has the shape {tuple(targets.shape)}, and must have {shape}.")
+            running.targets, running.merges = targets.to(device, dtype).contiguous(), running.merges.to(device)
 
-    def _for_parts(self, plan: Plan, merge: Merge) -> list[Merge]:
-        self._fit_running(plan.parts[0].batch.device)
-        return [merge._replace(merges=self._running.merges)] + [merge] * (len(plan.parts) - 1)
+    def _for_batches(self, plan: Plan, merge: Merge) -> list[Merge]:
+        self._fit_running(plan.batches[0].device, merge.vectors - 1)
+        return [merge._replace(merges=self._running.merges)] + [merge] * (len(plan.batches) - 1)
 
     def _weights(self, plan: Plan, merges: list[Merge], sums: list[Tensor]) -> list[Tensor]:
-        running, always = self._running, self.target_update == "always"
+        running, always, first = self._running, self.target_update == "always", plan.batches[0]
         vaccine = Vaccine(running.targets, running.merges, running.seed % (2**32 - 5), float(self.beta), always)
-        weights = plan.parts[0].function("gradvac")(plan.parts[0].batch, merges[0], vaccine, sums[0])
+        weights = backends.function(first.backend, "gradvac")(first, merges[0], vaccine, sums[0])
         return [weights.to(each) for each in sums]
 
     # Checkpoints
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's, with the targets, seed, count of merges and scaler in its first group."""
-        for pre_hook in self._optimizer_state_dict_pre_hooks.values():
-            pre_hook(self)
+        return save_with_hooks(self, self._save)
+
+    def _save(self) -> dict[str, Any]:
         self._fit_running()
         own = {"rho_T": self.rho_T, "merges": self._running.merges, "seed": self._running.seed}
         if self.scaler is not None:
             own["scaler"] = self.scaler.state_dict()
         state_dict = self.optimizer.state_dict()
         state_dict["param_groups"][0][_CHECKPOINT_KEY] = own
-        for post_hook in self._optimizer_state_dict_post_hooks.values():
-            state_dict = post_hook(self, state_dict) or state_dict
         return state_dict
 
     def _load(self, state_dict: dict[str, Any]) -> None:
@@ -198,10 +209,13 @@ class GradVac(MultiTaskOptimizer):
 class PCGrad(GradVac):
     """PCGrad (Yu et al., 2020): `GradVac` with every target fixed at zero, so `beta` has no effect."""
 
-    def _describe(self, tasks: int, vectors: int) -> Merge:
-        merge = super()._describe(tasks, vectors)
-        self.beta = 0.0
-        return merge
+    @property
+    def beta(self) -> float:
+        return 0.0
+
+    @beta.setter
+    def beta(self, value: float) -> None:
+        checks.FRACTION.check("beta", value)
 
     def _check_targets(self, targets: Tensor) -> None:
         super()._check_targets(targets)
@@ -230,6 +244,7 @@ class GradVacAMP(GradVac):
         *,
         seed: int = 0,
         process_group: Any = None,
+        model: nn.Module | None = None,
         backend: str = "auto",
     ) -> None:
         super().__init__(
@@ -242,6 +257,7 @@ class GradVacAMP(GradVac):
             cpu_offload=cpu_offload,
             seed=seed,
             process_group=process_group,
+            model=model,
             backend=backend,
         )
 

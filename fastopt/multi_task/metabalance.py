@@ -4,15 +4,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from fastopt.core import checkpoint, checks, wrappers
+from fastopt.compat import callers
+from fastopt.core import backends, checkpoint, config
+from fastopt.core.declarations import Slot
+from fastopt.core.merge import Merge
+from fastopt.core.optimizer import Group
 from fastopt.core.plan import Plan
-from fastopt.core.state import Slot
 from fastopt.multi_task.base import MultiTaskOptimizer
-from fastopt.reference.merging import Merge
-from fastopt.reference.metabalance import Settings
+from fastopt.reference.metabalance import Config
 
 
 class MetaBalance(MultiTaskOptimizer):
@@ -21,8 +23,6 @@ class MetaBalance(MultiTaskOptimizer):
     With nₖ the running average of ‖gₖ‖ and r = `relax_factor`, `.grad` gets Σₖ (r · n₀/nₖ + 1 − r) · gₖ.
     It moves no weights: step an ordinary optimizer afterwards.
     """
-
-    _required_state = ("norms",)
 
     def __init__(
         self,
@@ -33,11 +33,12 @@ class MetaBalance(MultiTaskOptimizer):
         num_tasks: int | None = None,
         scaler: torch.amp.GradScaler | None = None,
         process_group: Any = None,
+        model: nn.Module | None = None,
         backend: str = "auto",
     ) -> None:
-        if wrappers.zero_group() is not None:
+        if callers.zero_group() is not None:
             raise RuntimeError("MetaBalance needs every gradient on each rank. Give ZeRO the optimizer after it.")
-        self._set_up_tasks(num_tasks, scaler, process_group)
+        self._set_up_tasks(num_tasks, scaler, process_group, model)
         super().__init__(params, {"relax_factor": relax_factor, "beta": beta}, backend, compensate=False)
 
     def step(self, loss_array: Any = None, *, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
@@ -59,24 +60,28 @@ class MetaBalance(MultiTaskOptimizer):
         self._totals.clear()
         super().zero_grad(set_to_none)
 
-    def _settings(self, group: dict[str, Any]) -> Settings:
-        return Settings(*(checks.DECAY.check(name, group[name]) for name in Settings._fields))
+    def _config(self, group: Group) -> Config:
+        return config.read(Config, group)
 
-    def _slots(self, param: Tensor) -> Sequence[Slot]:
-        return () if self.num_tasks is None else (Slot("norms", (self.num_tasks,)),)
+    def _slots(self, group: Group) -> Sequence[Slot]:
+        return (Slot("norms", (self.num_tasks or 0,)),)
+
+    def _stateful_groups(self) -> list[Group]:
+        return self.param_groups if self.num_tasks else []
 
     def _vectors(self, groups: list[int]) -> tuple[list[int], int]:
         return list(range(len(groups))), len(groups)
 
     def _describe(self, tasks: int, vectors: int) -> Merge:
-        return Merge(tasks, vectors, pairs=False, settings=list(map(self._settings, self.param_groups)))
+        return Merge(tasks, vectors, pairs=False, configs=list(map(self._config, self.param_groups)))
 
-    def _for_parts(self, plan: Plan, merge: Merge) -> list[Merge]:
+    def _for_batches(self, plan: Plan, merge: Merge) -> list[Merge]:
         scale = self._totals.scale
-        return [merge if scale is None else merge._replace(scale=scale.to(part.batch.device)) for part in plan.parts]
+        return [merge if scale is None else merge._replace(scale=scale.to(batch.device)) for batch in plan.batches]
 
     def _weights(self, plan: Plan, merges: list[Merge], sums: list[Tensor]) -> list[Tensor]:
-        return [part.function("metabalance")(part.batch, *own) for part, *own in zip(plan.parts, merges, sums)]
+        each = zip(plan.batches, merges, sums)
+        return [backends.function(batch.backend, "metabalance")(batch, *own) for batch, *own in each]
 
     def _own_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         state_dict["param_groups"][0]["num_tasks"] = self.num_tasks

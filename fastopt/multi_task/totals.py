@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fastopt.reference.precision import working_dtype
+from fastopt.core.declarations import working_dtype
 
 
 @dataclass

@@ -2,5 +2,5 @@
 
 Capturing signals: `capture`, `layers`, and the extra passes of `fisher` and `gauss_newton`.
 Curvature and its inverse: `shapes`, `block`, `factorise`, `precondition`.
-The update: `optimizer`, `settings`, `cycle`, and the backends' `chain`. Several ranks: `distributed`.
+The update: `optimizer`, `config`, `cycle`, and the backends' `chain`. Several ranks: `distributed`.
 """

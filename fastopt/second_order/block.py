@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastopt.reference.precision import working_dtype
+from fastopt.core.declarations import working_dtype
 from fastopt.second_order.layers import Kind
-from fastopt.second_order.shapes import MAX_FULL_BLOCK, Diag, Full, Roles, Shape
+from fastopt.second_order.shapes import Roles, Shape
 
 
 class Running(NamedTuple):
@@ -31,6 +31,10 @@ class Block:
     running: Running | None = None
     inverse: list[Tensor] | None = None  # for Diag, the divisors
 
+    @property
+    def is_matrix(self) -> bool:
+        return self.shape is not None and self.shape.is_matrix
+
     def follow(self, params: list[Tensor]) -> None:
         """Keep up with parameters that were frozen, thawed, swapped, moved or cast."""
         if self.shape is None:
@@ -38,10 +42,11 @@ class Block:
         roles = {name: param for name, param in zip(self.names, params) if param.requires_grad}
         if not roles:
             return
-        if isinstance(self.shape, Full) and (size := sum(map(Tensor.numel, roles.values()))) > MAX_FULL_BLOCK:
+        if (size := sum(map(Tensor.numel, roles.values()))) > self.shape.max_elements:
             raise ValueError(
                 f"The full curvature of layer {self.name!r} would span {size:,} parameters, and the limit is "
-                f"{MAX_FULL_BLOCK:,}. Give {type(self.module).__name__!r} the shape 'Kron' or 'Diag' in curv_shapes."
+                f"{self.shape.max_elements:,}. Give {type(self.module).__name__!r} the shape 'Kron' or 'Diag' in "
+                "curv_shapes."
             )
         if roles.keys() != self.roles.keys():
             self.running = self.inverse = None
@@ -63,7 +68,7 @@ class Block:
         weight = torch.where(old.started, beta, torch.ones_like(finite, dtype=statistics[0].dtype)) * finite
         averages = [average.lerp(new.nan_to_num(0, 0, 0), weight) for average, new in zip(old.averages, statistics)]
         maxima = old.maxima
-        if group["use_max_ema"] and isinstance(self.shape, Diag):
+        if group["use_max_ema"] and not self.is_matrix:
             maxima = list(map(torch.maximum, maxima or averages, averages))
         return Running(averages, maxima, old.started | finite, beta * l2_reg + (1 - beta) * old.l2_reg)
 
@@ -79,12 +84,12 @@ class Block:
             "average": by_index(running.averages),
             "inverse": by_index(self.inverse or self.zeros()),
         }
-        return saved | {"maximum": by_index(running.maxima or self.zeros())} if isinstance(self.shape, Diag) else saved
+        return saved if self.is_matrix else saved | {"maximum": by_index(running.maxima or self.zeros())}
 
     def read(self, saved: dict[str, Any]) -> tuple[Running | None, list[Tensor] | None]:
         """Copies of what `saved` holds. Raises `ValueError` if that is of another shape."""
         averages, inverse = fitted(saved["average"], self.zeros()), fitted(saved["inverse"], self.zeros())
-        if ("maximum" in saved) != isinstance(self.shape, Diag):
+        if ("maximum" in saved) == self.is_matrix:
             raise ValueError("the curvature has another shape")
         maxima = fitted(saved["maximum"], self.zeros()) if "maximum" in saved else None
         started = saved["started"].to(averages[0].device, torch.bool, copy=True)

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastopt.core import gradients, graph, scaling
-from fastopt.reference.precision import working_dtype
+from fastopt.compat import autograd, ddp, grad_scaler
+from fastopt.compat.dynamo import never_compiled
+from fastopt.core import gradients
+from fastopt.core.declarations import working_dtype
 from fastopt.second_order import layers
 from fastopt.second_order.block import Block
 from fastopt.second_order.shapes import Call, Roles
@@ -74,7 +76,7 @@ class _Tally:
     """A layer's statistics for one batch, while they are being summed."""
 
     batch: int
-    backward: int  # autograd's number for the pass
+    backward: int | None  # autograd's number for the pass
     roles: Roles
     statistics: list[Tensor] | None = None
     waiting: list[Call] = field(default_factory=list)
@@ -90,7 +92,8 @@ class Recorder:
         self.blocks, self.scaler = [block for block in blocks if block.shape is not None], scaler
         self.listening = self.ordinary = ordinary
         self.active = True
-        self.passes_run = self.setting_checked = False
+        self.passes_run = False
+        self.ddp_wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # those that a layer has run inside
         self._model = model
         self._anchor = torch.zeros((), device="cpu", requires_grad=True)
         self._tallies: dict[Block, _Tally] = {}
@@ -119,7 +122,7 @@ class Recorder:
     def _next_batch(self) -> None:
         self._batch, self._backpropagated, self._calls, self._sizes = self._batch + 1, False, Counter(), set()
 
-    @torch._disable_dynamo
+    @never_compiled
     def tap(self, index: int, module: nn.Module, x: Tensor, output: Any) -> Tensor | None:
         block = self.blocks[index]
         if module is not block.module or block.kind is None:
@@ -127,11 +130,13 @@ class Recorder:
         roles = [getattr(module, name) for name in block.names]
         if not any(param.requires_grad for param in roles):
             return None
-        if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        if (wrapper := ddp.running()) is not None:
+            self.ddp_wrappers.add(wrapper)
+        if autograd.is_transforming():
             return None  # torch.func and forward-mode passes are the user's own analysis
         if not isinstance(output, Tensor):
             raise _mismatch(block)
-        if torch._C._current_graph_task_id() == -1:  # not activation checkpointing's second forward pass
+        if autograd.current_backward_pass() is None:  # not activation checkpointing's second forward pass
             if self._backpropagated:
                 self._next_batch()
             self._calls[block] += 1
@@ -150,7 +155,7 @@ class Recorder:
         block, module, kind = site.block, site.block.module, site.block.kind
         assert kind is not None
         self._backpropagated = True
-        tally, backward = self._tallies.get(block), torch._C._current_graph_task_id()
+        tally, backward = self._tallies.get(block), autograd.current_backward_pass()
         if tally is not None and tally.backward == backward and tally.batch != site.batch:
             raise RuntimeError(
                 f"Layer {block.name!r} was called both before and after another backward pass, so its calls cannot "
@@ -171,7 +176,7 @@ class Recorder:
             gain = torch.full((len(g),), len(g), dtype=dtype, device=g.device)
             if self._weights is not None:
                 gain *= self._weights.to(gain).sqrt()
-            if (scale := scaling.scale_of(self.scaler)) is not None:
+            if (scale := grad_scaler.scale_of(self.scaler)) is not None:
                 gain /= scale.to(gain)
             x = kind.prepared(module, x.to(dtype), site.training) if kind.elementwise else x
             tally.waiting.append(Call(module, kind, x, g, gain))
@@ -198,9 +203,9 @@ class Recorder:
     def run_passes(self, output: Tensor, passes: Iterable[tuple[Tensor, Tensor | None]]) -> None:
         """Sum the curvature over backward passes, each a gradient for `output` and the samples' weights."""
         self._tallies = {}
-        survey = graph.survey([(output.grad_fn, 0)])
-        leaves = list(dict.fromkeys([*survey.leaves, *self._model.parameters()]))
-        scale = scaling.scale_of(self.scaler)
+        survey = autograd.survey([output])
+        leaves = [*survey.leaves, *self._model.parameters()]
+        scale = grad_scaler.scale_of(self.scaler)
         try:
             self.listening = True
             for seed, weights in passes:
@@ -209,9 +214,10 @@ class Recorder:
                     seed, weights = seed * weights.sqrt()[:, None], None
                 seed = (seed if scale is None else seed * scale.to(seed.device)).to(output.dtype)
                 self._weights = weights
-                with gradients.set_aside(leaves):  # a custom function may run a backward pass of its own
-                    if survey.reentrant:
-                        output.backward(seed, retain_graph=True)
+                with gradients.SetAside(leaves) as aside:  # a custom function may run a backward pass of its own
+                    if survey.checkpoints:
+                        with autograd.surveying_recomputations(survey.checkpoints, lambda g: aside.add(g.leaves)):
+                            output.backward(seed, retain_graph=True)
                     else:
                         torch.autograd.grad(output, self._anchor, seed, retain_graph=True, allow_unused=True)
                 for block, tally in self._tallies.items():

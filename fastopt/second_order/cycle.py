@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastopt.reference.precision import working_dtype
+from fastopt.compat.tensors import add_each, add_each_, copy_each, divide_each
+from fastopt.core.declarations import working_dtype
 from fastopt.second_order.block import Block, by_index, fitted
 
 
@@ -27,20 +28,19 @@ class Sums:
     def plus(self, call: "Sums") -> "Sums":
         """These sums with one more call. Neither is written, so that a refused update loses nothing."""
         grads = {param: blank(param) for param in call.grads}
-        if grads:
-            torch._foreach_copy_(list(grads.values()), list(call.grads.values()))
+        copy_each(list(grads.values()), list(call.grads.values()))
         if both := [param for param in grads if param in self.grads]:
-            torch._foreach_add_([grads[p] for p in both], [self.grads[p].to(grads[p]) for p in both])
+            add_each_([grads[p] for p in both], [self.grads[p].to(grads[p]) for p in both])
         grads |= {param: blank(param).copy_(grad) for param, grad in self.grads.items() if param not in grads}
         statistics = self.statistics | call.statistics
         for block in self.statistics.keys() & call.statistics.keys():
-            statistics[block] = list(torch._foreach_add(self.statistics[block], call.statistics[block]))
+            statistics[block] = list(add_each(self.statistics[block], call.statistics[block]))
         return Sums(self.calls + call.calls, grads, statistics, owned=True)
 
     def mean_statistics(self) -> dict[Block, list[Tensor]]:
         if self.calls == 1:
             return self.statistics
-        return {block: list(torch._foreach_div(each, self.calls)) for block, each in self.statistics.items()}
+        return {block: list(divide_each(each, self.calls)) for block, each in self.statistics.items()}
 
     def saved(self, params: Sequence[Tensor], blocks: Sequence[Block]) -> dict[str, Any]:
         """With zeros for what is absent, so that the keys never change."""

@@ -1,15 +1,16 @@
 """DistributedSecondOrderOptimizer: each rank keeps the curvature of some layers, and updates those."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from fastopt.compat.tensors import map_tensors
 from fastopt.core import sharding
-from fastopt.reference.precision import working_dtype
+from fastopt.core.declarations import working_dtype
 from fastopt.second_order import checkpoint, exchange
 from fastopt.second_order.cycle import Sums
 from fastopt.second_order.optimizer import SecondOrderOptimizer
@@ -45,7 +46,7 @@ class DistributedSecondOrderOptimizer(SecondOrderOptimizer):
         """Every layer's state, on the CPU. Call it on all ranks, between cycles; it loads on any number of them."""
         if not self.is_updated():
             raise RuntimeError("full_state_dict() needs a finished cycle. Call it when is_updated() is true.")
-        full = tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), self.state_dict())
+        full = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), self.state_dict())
         shares: list[Any] = [None] * self._place()[1]
         dist.all_gather_object(shares, (full["state"], full["param_groups"][self._owned()]), group=self._handle.group)
         full["state"] = {key: state for states, _ in shares for key, state in states.items()}
@@ -63,11 +64,11 @@ class DistributedSecondOrderOptimizer(SecondOrderOptimizer):
     def _owned(self) -> slice:
         return self._run_of(self._place()[0])
 
-    def _stateful_parameters(self) -> list[Tensor]:
-        return [param for group in self.local_param_groups for param in group["params"]]
+    def _stateful_groups(self) -> list[dict[str, Any]]:
+        return self.local_param_groups
 
-    def _check_setting(self) -> None:
-        self._check_parameters(self.model.parameters())
+    def _refuse_ddp(self, wrappers: Iterable[Any]) -> None:
+        """Averaging what DDP has averaged changes nothing."""
 
     def _runs(self) -> list[exchange.Run]:
         layers = [(b, [p for p in g["params"] if p.requires_grad]) for b, g in zip(self._blocks, self.param_groups)]

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fastopt.compat.tensors import copy_each
 from fastopt.second_order.block import Block
 from fastopt.second_order.cycle import Sums, blank
 
@@ -35,7 +36,7 @@ def reduce_to_owners(
         for index, key in enumerate(items, 1):
             if key not in have:
                 flags[index].zero_()
-        _copy(_views(segment[len(flags) :], tensors), tensors)
+        copy_each(_views(segment[len(flags) :], tensors), tensors)
         segments.append(segment.div_(ranks))
         if owner == rank:
             own = items
@@ -44,7 +45,7 @@ def reduce_to_owners(
     dist.reduce_scatter(received, segments, group=group)
     means = {key: [blank(key)] if isinstance(key, Tensor) else list(map(torch.empty_like, own[key])) for key in own}
     tensors = [tensor for each in means.values() for tensor in each]
-    _copy(tensors, _views(received[1 + len(own) :], tensors))
+    copy_each(tensors, _views(received[1 + len(own) :], tensors))
     if any(key not in have for key in own):  # only then must the host wait, to learn whether another rank has it
         means = {key: means[key] for key, flag in zip(own, received[1 : 1 + len(own)].tolist()) if flag > 0}
     grads = {key: each[0] for key, each in means.items() if isinstance(key, Tensor)}
@@ -58,18 +59,13 @@ def share_parameters(runs: Sequence[Run], like: Tensor, group: Any) -> None:
     owned = [[param for _, params in run for param in params] for run in runs]
     slots = list(like.new_empty(len(runs), max(sum(map(Tensor.numel, params)) for params in owned)))
     mine = torch.zeros_like(slots[rank])
-    _copy(_views(mine, owned[rank]), owned[rank])
+    copy_each(_views(mine, owned[rank]), owned[rank])
     dist.all_gather(slots, mine, group=group)
     for owner, (slot, params) in enumerate(zip(slots, owned)):
         if owner != rank:
-            _copy(params, _views(slot, params))
+            copy_each(params, _views(slot, params))
 
 
 def _views(flat: Tensor, tensors: list[Tensor]) -> list[Tensor]:
     sizes = list(map(Tensor.numel, tensors))
     return [piece.view(tensor.shape) for piece, tensor in zip(flat[: sum(sizes)].split(sizes or [0]), tensors)]
-
-
-def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(targets, sources)

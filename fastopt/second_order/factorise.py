@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastopt.reference.precision import scalar_dtype
+from fastopt.core.declarations import scalar_dtype
 
 _STACK_ELEMENTS = 1 << 25
 _EXTRA_DAMPINGS = (0.0, 1e-6, 1e-4, 1e-2)  # as shares of the mean of the diagonal

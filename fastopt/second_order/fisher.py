@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fastopt.core import checks
-from fastopt.reference.precision import working_dtype
+from fastopt.core.declarations import working_dtype
 from fastopt.second_order.optimizer import SecondOrderOptimizer
 
 

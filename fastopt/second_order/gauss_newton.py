@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastopt.reference.precision import scalar_dtype, working_dtype
+from fastopt.compat.autograd import is_product_with
+from fastopt.core.declarations import scalar_dtype, working_dtype
 
 _ADVICE = "With curv_type='Hessian', the closure must call loss.backward(create_graph=True) and return (loss, output)"
 
@@ -38,15 +39,9 @@ def passes(loss: Tensor, output: Tensor, scale: Tensor | None) -> Iterator[tuple
             )
             columns.append((torch.zeros_like(output) if found is None else found).reshape(samples, -1))
     hessian = samples * torch.stack(columns, 2).to(scalar_dtype(output.device))
-    if scale is not None and _is_scaled_by(loss, scale):
+    if scale is not None and is_product_with(loss, scale):  # the closure returned `scaler.scale(loss)`
         hessian /= scale
     values, vectors = torch.linalg.eigh(hessian.nan_to_num(0, 0, 0))
     factor = vectors * values.clamp(min=0).sqrt()[:, None] + 0 * hessian  # what was not finite stays so
     for column in (factor / samples).to(working_dtype(output.dtype)).unbind(2):
         yield column.reshape(output.shape), None
-
-
-def _is_scaled_by(loss: Tensor, scale: Tensor) -> bool:
-    """Whether the closure returned `scaler.scale(loss)` in place of the loss."""
-    other = getattr(loss.grad_fn, "_saved_other", None)
-    return isinstance(other, Tensor) and other.data_ptr() == scale.data_ptr()

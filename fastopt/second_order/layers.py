@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from fastopt.compat.modules import is_batch_norm, padding_of
+
 
 class Kind:
     """A linear layer, and the defaults for the others."""
@@ -47,7 +49,7 @@ class _Convolution(_ChannelsFirst):
 
     def inputs(self, module: Any, x: Tensor) -> Tensor:
         mode = "constant" if module.padding_mode == "zeros" else module.padding_mode
-        x = F.pad(x, module._reversed_padding_repeated_twice, mode)  # which also spells out "same"
+        x = F.pad(x, padding_of(module), mode)
         for axis, size, stride, dilation in zip((2, 3), module.kernel_size, module.stride, module.dilation):
             x = x.unfold(axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
         # Copied with the pixels innermost, which reads whole rows of the image.
@@ -115,7 +117,3 @@ def acts_as_its_base(module: nn.Module, x: Tensor, output: Tensor) -> bool:
             return not (output.float() - expected).norm() > 0.02 * expected.norm()
     except RuntimeError:
         return False
-
-
-def is_batch_norm(module: nn.Module | None) -> bool:
-    return isinstance(module, nn.modules.batchnorm._BatchNorm)

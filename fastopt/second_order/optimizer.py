@@ -8,17 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastopt.core import checks, scaling, sharding, wrappers
-from fastopt.core.optimizer import Optimizer
-from fastopt.core.state import Slot
-from fastopt.second_order import checkpoint, gauss_newton, layers, settings
+from fastopt.compat import ddp, grad_scaler
+from fastopt.compat.dynamo import never_compiled
+from fastopt.compat.modules import is_batch_norm
+from fastopt.compat.tensors import norm_of_each
+from fastopt.core import checks, sharding
+from fastopt.core.declarations import Slot
+from fastopt.core.optimizer import Group, Optimizer
+from fastopt.second_order import checkpoint, config, gauss_newton
 from fastopt.second_order.block import Block
 from fastopt.second_order.capture import Recorder, full_precision
 from fastopt.second_order.cycle import Sums
 from fastopt.second_order.model import blocks_of
 from fastopt.second_order.precondition import Preconditioner
 from fastopt.second_order.refresh import Refresh
-from fastopt.second_order.shapes import MatrixShape
 from fastopt.second_order.update import Update
 
 _UNCALLED = (
@@ -27,15 +30,13 @@ _UNCALLED = (
 )
 
 
-class SecondOrderOptimizer(Optimizer):
+class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, Optimizer):
     """Multiplies each layer's gradient by the inverse of its damped, running curvature; replaces torchsso's.
 
     `curv_type` is "Cov", "Fisher" or "Hessian" (Gauss-Newton), and `curv_shapes` maps a layer's class name to
     "Kron" (K-FAC: Martens and Grosse, 2015), "Diag" or "" for a full block. The loss must be a mean over the
     batch. docs/second-order.md describes every argument.
     """
-
-    _required_state = ("momentum_buffer", "grad_ema")
 
     def __init__(
         self,
@@ -78,7 +79,7 @@ class SecondOrderOptimizer(Optimizer):
         self._check_attributes()
         self._progress = checkpoint.Progress()
         self._warned: set[str] = set()
-        defaults = settings.curvature_settings(curv_kwargs) | {
+        defaults = config.curvature_settings(curv_kwargs) | {
             "lr": lr,
             "momentum": momentum,
             "momentum_type": momentum_type,
@@ -97,15 +98,15 @@ class SecondOrderOptimizer(Optimizer):
         found = blocks_of(model, curv_shapes or {}, skip_layers)
         self._blocks = [block for block, _ in found]
         unregularised = {"l2_reg": 0.0, "weight_decay": 0.0, "normalizing_weights": False} if non_reg_for_bn else {}
-        groups = [{"params": params} | (unregularised if layers.is_batch_norm(b.module) else {}) for b, params in found]
+        groups = [{"params": params} | (unregularised if is_batch_norm(b.module) else {}) for b, params in found]
         super().__init__(groups, defaults, backend, compensate)
-        has_matrices = any(isinstance(block.shape, MatrixShape) for block in self._blocks)
+        has_matrices = any(block.is_matrix for block in self._blocks)
         if has_matrices and (defaults["use_max_ema"] or defaults["use_sqrt_ema"]):
             self._warn_once("use_max_ema and use_sqrt_ema act on Diag only; Kron and full blocks ignore them.")
         self._attach()
 
     def _attach(self) -> None:
-        self._preconditioner = Preconditioner()
+        self._preconditioner, self._has_stepped = Preconditioner(), False
         self._recorder = Recorder(self._blocks, self.model, self.scaler, ordinary=self.curv_type == "Cov")
         self._schedule_capture()
 
@@ -141,10 +142,10 @@ class SecondOrderOptimizer(Optimizer):
 
     # Checks
 
-    def _settings(self, group: dict[str, Any]) -> Any:
-        return settings.group_settings(group, self._progress.updates + 1)
+    def _config(self, group: Group) -> Any:
+        return config.group_config(group, self._progress.updates + 1)
 
-    def _slots(self, param: Tensor) -> Sequence[Slot]:
+    def _slots(self, group: Group) -> Sequence[Slot]:
         return (Slot("momentum_buffer"), Slot("grad_ema"))
 
     def _check_attributes(self) -> None:
@@ -162,16 +163,26 @@ class SecondOrderOptimizer(Optimizer):
                     "model and use DistributedSecondOrderOptimizer."
                 )
 
-    def _check_setting(self) -> None:
-        """Once, at the first step, when any wrapper is in place."""
+    def _check_wrappers(self) -> None:
+        """Once, at the first step. A DDP wrapper outside the model shows only when the layers run inside it."""
+        self._refuse_a_calling_scaler()
         self._check_parameters(self.model.parameters())
-        if sharding.is_distributed():
-            found = wrappers.data_parallel(wrappers.enclosing_modules(self._listing()[0]))
-            if any(ddp.process_group.size() > 1 for ddp in found):
+        inside = (module for module in self.model.modules() if isinstance(module, nn.parallel.DistributedDataParallel))
+        self._refuse_ddp([*inside, *ddp.reducing_in_python(self._listing()[0])])
+
+    def _refuse_ddp(self, wrappers: Iterable[Any]) -> None:
+        for wrapper in wrappers:
+            if wrapper.process_group.size() > 1 and set(wrapper.parameters()).intersection(self._listing()[0]):
                 raise RuntimeError(
                     "Under DDP each rank would build its own curvature, and the ranks would drift apart. "
                     "Use DistributedSecondOrderOptimizer, which needs no DDP."
                 )
+
+    def _scaler_step_error(self) -> Exception:
+        return RuntimeError(
+            f"scaler.step(optimizer) cannot unscale the curvature. Pass scaler= to {self._name}, scale the "
+            "loss in the closure, and call optimizer.step(closure)."
+        )
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -183,18 +194,13 @@ class SecondOrderOptimizer(Optimizer):
     def _schedule_capture(self) -> None:
         self._recorder.active = self._progress.updates % self.curvature_interval == 0
 
-    @torch._disable_dynamo
+    @never_compiled
     def _begin(self, has_closure: bool) -> None:
-        if wrappers.calling_object("_maybe_opt_step", torch.amp.GradScaler) is not None:
-            raise RuntimeError(
-                f"scaler.step(optimizer) cannot unscale the curvature. Pass scaler= to {self._name}, scale the "
-                "loss in the closure, and call optimizer.step(closure)."
-            )
         if not self._recorder.close.alive:
             raise RuntimeError(f"This {self._name} has been closed. Build a new one, and load its state_dict().")
-        if not self._recorder.setting_checked:
-            self._check_setting()
-            self._recorder.setting_checked = True
+        if not self._has_stepped:
+            self._check_wrappers()
+            self._has_stepped = True
         self._refuse_capture(self.param_groups[0]["params"])
         self._check_attributes()
         self._follow_model()
@@ -215,7 +221,7 @@ class SecondOrderOptimizer(Optimizer):
         if self._recorder.active:
             later = itertools.dropwhile(lambda module: module is not self._blocks[0].module, self.model.modules())
             next(later, None)
-            if shared_labels and any(layers.is_batch_norm(module) and module.training for module in later):
+            if shared_labels and any(is_batch_norm(module) and module.training for module in later):
                 self._warn_once(
                     "A BatchNorm layer in training mode couples the samples, so the exact Fisher and Gauss-Newton "
                     "passes understate the curvature of the layers before it. Use 'Fisher' with approx_type='mc'."
@@ -223,13 +229,13 @@ class SecondOrderOptimizer(Optimizer):
             self._recorder.run_passes(output, passes)
         self._recorder.passes_run = True
 
-    @torch._disable_dynamo
+    @never_compiled
     def _finish(self, result: Any, has_closure: bool) -> None:
         grads = {p: p.grad for p in self._listing()[0] if p.requires_grad and p.grad is not None}
         try:
             if self.curv_type == "Hessian" and has_closure:
                 loss, output = gauss_newton.loss_and_output(result, grads.values())
-                passes = gauss_newton.passes(loss, output, scaling.scale_of(self.scaler))
+                passes = gauss_newton.passes(loss, output, grad_scaler.scale_of(self.scaler))
                 self._add_curvature_passes(output, passes, shared_labels=True)
         finally:
             for param, grad in grads.items():
@@ -238,10 +244,11 @@ class SecondOrderOptimizer(Optimizer):
         if self.curv_type != "Cov" and not self._recorder.passes_run:
             wanted = "get_closure_for_fisher(...)" if self.curv_type == "Fisher" else "a closure"
             raise RuntimeError(f"With curv_type={self.curv_type!r}, step() must be given {wanted}.")
+        self._refuse_ddp(self._recorder.ddp_wrappers)
         for param, grad in grads.items():
             checks.steppable(self._name, param, self._dtypes)
             checks.gradient(self._name, param, grad, self._dtypes)
-        group_settings = list(map(self._settings, self.param_groups))
+        configs = list(map(self._config, self.param_groups))
 
         for name in self._recorder.altered:
             self._warn_once(
@@ -257,14 +264,14 @@ class SecondOrderOptimizer(Optimizer):
 
         progress = self._progress
         with torch.no_grad(), full_precision(self._listing()[0][0].device):
-            scaling.undo_unscale(self.scaler, self, list(grads.values()))
+            grad_scaler.undo_unscale(self.scaler, self, list(grads.values()))
             sums = Sums(1, grads, self._recorder.statistics() if self._recorder.active else {})
             if has_closure and (self.acc_steps > 1 or progress.sums.calls):
                 sums = progress.sums.plus(sums)
                 if sums.calls < self.acc_steps:
                     progress.sums = sums
                     return
-            failed = self._update(sums, group_settings)
+            failed = self._update(sums, configs)
         if has_closure:
             progress.sums = Sums()
         self._schedule_capture()
@@ -273,16 +280,13 @@ class SecondOrderOptimizer(Optimizer):
 
     # One update
 
-    def _update(self, sums: Sums, group_settings: list[Any]) -> list[str]:
+    def _update(self, sums: Sums, configs: list[Any]) -> list[str]:
         """Returns its warnings, which must not interrupt it even where they are errors."""
-        scale = scaling.scale_of(self.scaler)
+        scale = grad_scaler.scale_of(self.scaler)
         overflow = None if scale is None else _overflowed(list(sums.grads.values()), scale)
         sums, overflow = self._gathered(sums, overflow)
-        groups = {
-            block: group
-            for block, group in list(zip(self._blocks, self.param_groups))[self._owned()]
-            if any(param in sums.grads for param in group["params"])
-        }
+        owned = dict(list(zip(self._blocks, self.param_groups))[self._owned()])
+        groups = {block: group for block, group in owned.items() if any(p in sums.grads for p in group["params"])}
         statistics = sums.mean_statistics()
         uncalled = [b for b in groups if b.shape is not None and self._recorder.active and b not in statistics]
         curved = {block: group for block, group in groups.items() if block.shape is not None and block not in uncalled}
@@ -294,15 +298,16 @@ class SecondOrderOptimizer(Optimizer):
         if not overflowed:
             refresh.settle(answers)
             inverses = {block: refresh.inverse_of(block) for block in curved if self.precondition_grad}
-            own_settings = dict(zip(self._blocks, group_settings))
-            update = Update(groups, own_settings, sums, inverses, 1 / (sums.calls * loss_scale), self.kl_clip)
-            with self._planned(update.roster) as plan:
+            update = Update(
+                owned, dict(zip(self._blocks, configs)), sums, inverses, 1 / (sums.calls * loss_scale), self.kl_clip
+            )
+            with self._planned(update.operands) as plan:
                 refresh.commit()
                 update.run(plan, self._preconditioner, self._sum_over_ranks)
             self._progress.updates += 1
             self._share_parameters()
         if overflow is not None:
-            scaling.update(self.scaler, self, overflow)
+            grad_scaler.update(self.scaler, self, overflow)
         return [_UNCALLED.format(block.name) for block in uncalled] + refresh.warnings()
 
     # What several ranks change
@@ -349,7 +354,7 @@ class SecondOrderOptimizer(Optimizer):
 
 
 def _overflowed(grads: list[Tensor], scale: Tensor) -> Tensor:
-    peaks = torch._foreach_norm([grad for grad in grads if grad.numel()] or [scale], torch.inf)
+    peaks = norm_of_each([grad for grad in grads if grad.numel()] or [scale], torch.inf)
     # 0 · x is NaN if x is not finite, and otherwise 0.
     return torch.stack([peak.to(scale.device) for peak in peaks]).mul(0).any()
 

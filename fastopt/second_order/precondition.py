@@ -6,6 +6,7 @@ from operator import is_
 import torch
 from torch import Tensor
 
+from fastopt.compat.tensors import copy_each
 from fastopt.second_order.block import Block
 from fastopt.second_order.shapes import MatrixShape
 
@@ -30,9 +31,9 @@ class Preconditioner:
             before = inverses[0].new_empty(len(blocks), *shape.matrix_size(inverses))
             if len(present) < len(own):
                 before.zero_()
-            torch._foreach_copy_(_places(shape, blocks, before, own), present)
+            copy_each(_places(shape, blocks, before, own), present)
             after = shape.apply(inverses, before)
-            torch._foreach_copy_(present, _places(shape, blocks, after, own))
+            copy_each(present, _places(shape, blocks, after, own))
             if with_products:
                 products.update(zip(blocks, before.flatten(1)[:, None].bmm(after.flatten(1)[..., None]).view(-1)))
         return products

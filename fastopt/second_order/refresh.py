@@ -7,7 +7,6 @@ from torch import Tensor
 
 from fastopt.second_order import factorise
 from fastopt.second_order.block import Block, Running, divisors
-from fastopt.second_order.shapes import MatrixShape
 
 
 class Refresh:
@@ -29,7 +28,7 @@ class Refresh:
             self.running[block] = running
             if not due and block.inverse is not None:
                 continue
-            if isinstance(block.shape, MatrixShape):
+            if block.shape is not None and block.shape.is_matrix:
                 dampings = block.shape.dampings(running.averages, float(group["damping"]) + running.l2_reg)
                 self._problems[block] = list(map(factorise.Damped, running.averages, dampings))
             else:

@@ -3,17 +3,17 @@
 A new shape is one class here. `Roles` are a layer's trainable parameters, "weight" before "bias".
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastopt.reference.precision import working_dtype
+from fastopt.core.declarations import working_dtype
 from fastopt.second_order.layers import Kind
 
 Roles = dict[str, Tensor]
-MAX_FULL_BLOCK = 8192
 
 
 def _piece_elements(device: torch.device) -> int:
@@ -92,6 +92,9 @@ def _square(like: Tensor, size: int) -> Tensor:
 class Shape:
     """A batch's statistics start as `zeros`, get each backward pass through `add`, and end in `finish`."""
 
+    is_matrix = False  # whether P multiplies by inverses, or else divides element by element
+    max_elements = math.inf  # of a layer's parameters together
+
     def zeros(self, roles: Roles) -> list[Tensor]:
         raise NotImplementedError
 
@@ -100,6 +103,10 @@ class Shape:
 
     def finish(self, statistics: list[Tensor]) -> None:
         pass
+
+    def dampings(self, averages: list[Tensor], damping: float) -> list[Tensor]:
+        """What to add to the diagonal of each statistic that must be inverted."""
+        return []
 
 
 class Diag(Shape):
@@ -124,13 +131,11 @@ class Diag(Shape):
 class MatrixShape(Shape):
     """A shape whose statistics are symmetric matrices, and whose P multiplies by their inverses."""
 
+    is_matrix = True
+
     def finish(self, statistics: list[Tensor]) -> None:
         for matrix in statistics:
             matrix.add_(matrix.triu_().triu(1).T)
-
-    def dampings(self, averages: list[Tensor], damping: float) -> list[Tensor]:
-        """What to add to the diagonal of each statistic."""
-        raise NotImplementedError
 
     def matrix_size(self, inverses: Sequence[Tensor]) -> tuple[int, int]:
         """The rows and columns of the matrix that P acts on."""
@@ -147,6 +152,8 @@ class MatrixShape(Shape):
 
 class Full(MatrixShape):
     """C = mean of vec(D) vec(D)ᵀ, and P(d) = (C + λI)⁻¹ vec(d)."""
+
+    max_elements = 8192
 
     def zeros(self, roles: Roles) -> list[Tensor]:
         return [_square(next(iter(roles.values())), sum(param.numel() for param in roles.values()))]

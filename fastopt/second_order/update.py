@@ -1,68 +1,75 @@
 """One update's way through the chain: the raw stage, the matrix preconditioners, and the final stage."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from fastopt.core import gradients
-from fastopt.core.plan import Plan, Roster
-from fastopt.core.rates import rates_on
-from fastopt.reference.chain import Chain, Settings
-from fastopt.second_order import settings
+from fastopt.core import backends, gradients
+from fastopt.core.batch import Operands
+from fastopt.core.config import with_rates_on
+from fastopt.core.plan import Plan
+from fastopt.reference.chain import Chain, Config
 from fastopt.second_order.block import Block
+from fastopt.second_order.config import for_tensor
 from fastopt.second_order.cycle import Sums, blank
 from fastopt.second_order.precondition import Preconditioner
-from fastopt.second_order.shapes import MatrixShape
+
+_DTYPE_LIKE = {"divisor": "direction", "grad": "output"}
 
 
 class Update:
     def __init__(
         self,
         groups: Mapping[Block, dict[str, Any]],
-        group_settings: Mapping[Block, Settings],
+        configs: Mapping[Block, Config],
         sums: Sums,
         inverses: Mapping[Block, list[Tensor] | None],
         factor: float,
         kl_clip: float | None,
     ) -> None:
         """Lay the update out, and change nothing. A block that is not in `inverses` gets the identity."""
-        params: list[Any] = []
-        given: dict[str, list[Any]] = {"direction": [], "divisor": [], "grad": []}
-        tensor_settings = []
+        params, tensor_configs = [], []
+        columns: dict[str, list[Any]] = {"direction": [], "divisor": [], "grad": []}
         self._by_matrix: dict[Block, list[Tensor | None]] = {}
-        self._rates = {block: own.lr for block, own in group_settings.items()}
+        self._rates = {block: config.lr for block, config in configs.items()}
         for block, group in groups.items():
             inverse = inverses.get(block)
-            by_matrix = inverse is not None and isinstance(block.shape, MatrixShape)
+            by_matrix = inverse is not None and block.is_matrix
             divisors = dict(zip(block.roles, inverse)) if inverse and not by_matrix else {}
             directions = {}
+            # Those without a gradient are listed too, so that the plan outlasts layers that take turns.
             for role, param in zip(block.names or [""] * len(group["params"]), group["params"]):
+                config, own = configs[block], cast(tuple, (None,) * len(columns))
                 if (grad := sums.grads.get(param)) is not None:
                     directions[role] = grad if sums.owned else blank(param)
-                    params.append(param)
-                    for column, tensor in zip(given.values(), (directions[role], divisors.get(role), param.grad)):
-                        column.append(tensor)
-                    tensor_settings.append(settings.for_tensor(group_settings[block], group, role, param, by_matrix))
+                    config = for_tensor(config, group, role, param, by_matrix)
+                    own = (directions[role], divisors.get(role), param.grad)
+                params.append(param)
+                tensor_configs.append(config)
+                for column, tensor in zip(columns.values(), own):
+                    column.append(tensor)
             if by_matrix:
                 self._by_matrix[block] = [directions.get(role) for role in block.roles]
-        given["output"] = gradients.outputs(params, given["grad"])
-        self.roster = Roster(params, list(range(len(params))), given)
-        self._chain = Chain(tensor_settings, factor, sums.owned, None if kl_clip is None else float(kl_clip))
+        reached = [None if direction is None else param for param, direction in zip(params, columns["direction"])]
+        columns["output"] = gradients.outputs(reached, columns["grad"])
+        self.operands = Operands(params, list(range(len(params))), columns, _DTYPE_LIKE)
+        self._chain = Chain(tensor_configs, factor, sums.owned, None if kl_clip is None else float(kl_clip))
 
     def run(
         self, plan: Plan, preconditioner: Preconditioner, sum_over_ranks: Callable[[Tensor | None], Tensor | None]
     ) -> None:
-        chain, clips = self._chain, self._chain.kl_clip is not None
-        chains = [chain._replace(settings=rates_on(part.batch.device, [*chain.settings])) for part in plan.parts]
-        terms = [part.function("chain", "raw_stage")(part.batch, own) for part, own in zip(plan.parts, chains)]
+        chain, clips, columns = self._chain, self._chain.kl_clip is not None, self.operands.columns
+        stages = {batch: backends.module(batch.backend, "chain") for batch in plan.batches}
+        chains = {batch: chain._replace(configs=with_rates_on(batch.device, [*chain.configs])) for batch in stages}
+        terms = {batch: stages[batch].raw_stage(batch, own) for batch, own in chains.items()}
         products = preconditioner.apply(self._by_matrix, clips)
-        kl_sum = sum_over_ranks(self._kl_sum(terms, products)) if clips else None
-        for part, own, term in zip(plan.parts, chains, terms):
-            part.function("chain", "final_stage")(part.batch, own, None if kl_sum is None else kl_sum.to(term))
-        torch.autograd.graph.increment_version(self.roster.params)
-        gradients.deliver(self.roster.params, self.roster.given["grad"], self.roster.given["output"])
+        kl_sum = sum_over_ranks(self._kl_sum(list(terms.values()), products)) if clips else None
+        for batch, own in chains.items():
+            stages[batch].final_stage(batch, own, None if kl_sum is None else kl_sum.to(terms[batch]))
+            torch.autograd.graph.increment_version(batch.having("direction", batch.params))
+        gradients.deliver(self.operands.params, columns["grad"], columns["output"])
 
     def _kl_sum(self, terms: list[Tensor], products: Mapping[Block, Tensor]) -> Tensor | None:
         """Σ η²⟨P(d), d⟩, from the chain's terms and the matrix preconditioners' products."""

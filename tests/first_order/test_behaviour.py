@@ -7,19 +7,23 @@ import torch
 
 import fastopt
 from bench.counts import peak_bytes
-from fastopt.reference import adam
+from fastopt.reference import scalars
 from tests.support import (
     ALGORITHMS,
     DEVICE,
     FIRST_ORDER,
+    arrays_of,
     assert_close,
     assert_same,
     clones,
     each,
     give_gradients,
     parameters,
+    randn,
+    replaced_class,
     scramble,
     snapshot,
+    takes,
     through_disk,
     train,
 )
@@ -59,8 +63,9 @@ def test_a_copy_goes_on_alone(cls, duplicate, backend):
 
 @each(ALGORITHMS)
 def test_groups_equal_separate_optimizers(cls, backend):
-    unclipped = {"max_grad_norm": None} if cls is fastopt.Lamb else {}
+    unclipped = {"max_grad_norm": None} if takes(cls, "max_grad_norm") else {}
     settings = [{"lr": 0.1, "weight_decay": 0.2}, {"lr": 0.03, "betas": (0.5, 0.7), "eps": 0.1, "weight_decay": 0.01}]
+    settings = [{name: value for name, value in own.items() if takes(cls, name)} for own in settings]
     together, apart = parameters(), parameters()
     joint = cls([{"params": together[:1], **settings[0]}], **unclipped, backend=backend)
     singles = [cls([param], **own, **unclipped, backend=backend) for param, own in zip(apart, settings)]
@@ -78,7 +83,7 @@ def test_groups_equal_separate_optimizers(cls, backend):
 @pytest.mark.parametrize("name", ["RAdam", "Lamb"])
 @pytest.mark.parametrize("rate", [float, torch.tensor, lambda lr: torch.tensor([lr], dtype=torch.float64)])
 def test_one_cycle_changes_the_rate_and_beta1(name, rate, backend):
-    original = getattr(torch.optim if name == "RAdam" else pytest.importorskip("timm.optim"), name)
+    original = replaced_class(name)
     runs = []
     for cls, options in ((original, {}), (getattr(fastopt, name), {"lr": rate(1.0), "backend": backend})):
         params = parameters([(5,)])
@@ -151,21 +156,24 @@ def test_missing_settings_stay_and_unknown_keys_are_kept(cls):
     optimizer = cls(params)
     train(optimizer, params, 1)
     saved = through_disk(optimizer.state_dict())
-    del saved["param_groups"][0]["eps"]
+    del saved["param_groups"][0]["weight_decay"]
     saved["param_groups"][0]["note"] = saved["state"][0]["note"] = "mine"
-    receiver = cls(params, eps=0.25)
+    receiver = cls(params, weight_decay=0.25)
     receiver.load_state_dict(saved)
     train(receiver, params, 1)
-    assert receiver.param_groups[0]["eps"] == 0.25
+    assert receiver.param_groups[0]["weight_decay"] == 0.25
     assert receiver.param_groups[0]["note"] == receiver.state[params[0]]["note"] == "mine"
 
 
 @each(ALGORITHMS)
 @pytest.mark.parametrize(
-    "source", [torch.optim.AdamW, torch.optim.SGD, torch.optim.Adamax, *ALGORITHMS], ids=lambda cls: cls.__name__
+    "source",
+    [torch.optim.AdamW, torch.optim.RAdam, torch.optim.SGD, torch.optim.Adamax, *ALGORITHMS],
+    ids=lambda cls: f"{cls.__module__.split('.')[0]}.{cls.__name__}",
 )
 def test_a_checkpoint_that_does_not_fit_changes_nothing(cls, source):
-    params, others = parameters(), parameters([(4, 3), (6,) if source is cls else (5,)])
+    """It is of another algorithm, or else of other shapes."""
+    params, others = parameters(), parameters([(4, 3), (6,) if source.__name__ == cls.__name__ else (5,)])
     optimizer, foreign = cls(params), source(others, lr=0.5)
     train(optimizer, params, 1)
     train(foreign, others, 2)
@@ -182,6 +190,8 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(cls, source):
      ("weight_decay", math.inf), ("betas", (0.9, 1.0)), ("betas", (math.nan, 0.9)), ("betas", 0.9)],
 )  # fmt: skip
 def test_a_bad_hyperparameter_is_refused_wherever_it_is_set(cls, name, value):
+    if not takes(cls, name):
+        pytest.skip(f"it has no {name}")
     params = parameters()
     with pytest.raises(ValueError, match=f"{name}.* must be"):
         cls(params, **{name: value})
@@ -245,7 +255,7 @@ def test_a_bad_tensor_is_refused_before_the_first_write(cls, spoil, backend):
 def test_an_overflow_under_a_scaler_changes_nothing(cls, route, backend):
     dtype = torch.float16 if route == "fused_fp16" else torch.float32
     params, expected = parameters([(6,)], dtype), parameters([(6,)], dtype)
-    options = {"lr": 0.1, "backend": backend} | ({"k": 2} if cls is fastopt.RangerLars else {})
+    options = {"lr": 0.1, "backend": backend} | ({"k": 2} if takes(cls, "k") else {})
     optimizer, plain = cls(params, fused_amp=route.startswith("fused"), **options), cls(expected, **options)
     scaler = torch.amp.GradScaler(DEVICE.type, init_scale=64.0)
     for step, overflows in enumerate([True, False, True, False]):
@@ -272,7 +282,7 @@ def test_the_references_form_for_a_gpu_agrees_with_its_shortcuts_for_a_cpu(cls, 
             optimizer.found_inf = torch.tensor(float(step in (0, 5)))
             train(optimizer, params, 1, step)
         runs.append([params, optimizer.state_dict()["state"]])
-        monkeypatch.setattr(adam, "is_on_host", lambda tensor: False)
+        monkeypatch.setattr(scalars, "is_on_host", lambda tensor: False)
     assert_close(*runs)
     assert params[0].grad._version == 0
 
@@ -325,7 +335,8 @@ def test_a_checkpoint_follows_a_cast_or_a_resize_before_the_first_step(cls):
     assert "remainder" in optimizer.state_dict()["state"][0]
     param.data = torch.ones(5, dtype=torch.float64, device=DEVICE)
     state = optimizer.state_dict()["state"][0]
-    assert "remainder" not in state and (state["exp_avg"].dtype, len(state["exp_avg"])) == (torch.float64, 5)
+    assert "remainder" not in state
+    assert {(state[key].dtype, len(state[key])) for key in arrays_of(cls)} == {(torch.float64, 5)}
 
 
 @each(ALGORITHMS)
@@ -340,10 +351,24 @@ def test_loading_makes_no_second_copy_and_may_swap_live_states(cls):
 
 
 @each(ALGORITHMS)
-def test_a_first_step_in_inference_mode_spoils_no_later_one(cls):
-    params, expected = parameters(), parameters()
-    optimizer = cls(params)
+def test_a_first_step_in_inference_mode_spoils_no_later_one(cls, backend):
+    params, expected = ([torch.nn.Parameter(randn(4, 6, seed=0)[:, ::2])] for _ in range(2))  # with gaps
     give_gradients(params, 0)
     with torch.inference_mode():
+        optimizer = cls(params, backend=backend)
         optimizer.step()
-    assert_same(train(optimizer, params, 1, 1), train(cls(expected), expected, 2))
+    assert_same(train(optimizer, params, 1, 1), train(cls(expected, backend=backend), expected, 2))
+
+
+@each(ALGORITHMS)
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+@pytest.mark.parametrize("swapped_first", [False, True])
+def test_a_copy_hands_state_to_a_swapped_parameter(cls, duplicate, swapped_first):
+    params, expected = parameters(), parameters()
+    optimizer = cls(params, lr=0.1)
+    train(optimizer, params, 3)
+    optimizer = optimizer if swapped_first else duplicate(optimizer)
+    optimizer.param_groups[0]["params"] = clones(params)
+    optimizer = duplicate(optimizer) if swapped_first else optimizer
+    swapped = train(optimizer, optimizer.param_groups[0]["params"], 3, 3)
+    assert_same(swapped, train(cls(expected, lr=0.1), expected, 6))

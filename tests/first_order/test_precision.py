@@ -1,27 +1,30 @@
+import warnings
+
 import pytest
 import torch
 
 import fastopt
-from fastopt.reference.precision import read_weight, squared_norm, write_weight
+from fastopt.reference.norms import squared_norm
+from fastopt.reference.precision import read_weight, write_weight
 from tests.support import (
     ALGORITHMS,
     DEVICE,
     FIRST_ORDER,
     INTERPRETED,
+    arrays_of,
     assert_close,
     assert_same,
     clones,
     each,
+    exact,
     parameters,
     randn,
+    replaced_class,
+    takes,
     train,
 )
 
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-
-
-def exact(optimizer, param):
-    return read_weight({"weight": param.detach(), **optimizer.state[param]})
 
 
 def constant_gradient(optimizer, param, steps, value=1.0):
@@ -57,7 +60,7 @@ def test_without_compensation_small_updates_are_lost(cls, backend):
     assert "remainder" not in optimizer.state[param]
 
 
-@each(ALGORITHMS)
+@each([cls for cls in ALGORITHMS if "exp_avg_sq" in arrays_of(cls)])
 def test_the_second_moment_of_a_bf16_weight_does_not_stall(cls, backend):
     param = torch.nn.Parameter(torch.ones((), dtype=torch.bfloat16, device=DEVICE))
     optimizer = cls([param], backend=backend)
@@ -74,8 +77,8 @@ def test_fp16_gradients_neither_overflow_nor_underflow(cls, value, backend):
     optimizer, expected = cls([half], backend=backend), cls([single], backend="reference")
     constant_gradient(optimizer, half, 2, value)
     constant_gradient(expected, single, 2, half.grad[0].item())
-    moments = [each.state[p]["exp_avg_sq"] for each, p in ((optimizer, half), (expected, single))]
-    torch.testing.assert_close(*moments, rtol=1e-6, atol=0)
+    for key in arrays_of(cls):
+        torch.testing.assert_close(optimizer.state[half][key], expected.state[single][key], rtol=1e-6, atol=0)
     assert_close(exact(optimizer, half), single.detach())
 
 
@@ -111,12 +114,12 @@ def test_dtypes_mix_in_one_optimizer(cls, backend):
         optimizer.step()
         expected.step()
     assert_close([exact(optimizer, param) for param in mixed], single)
-    assert {optimizer.state[param]["exp_avg"].dtype for param in mixed} == {torch.float32}
+    assert {optimizer.state[param][key].dtype for param in mixed for key in arrays_of(cls)} == {torch.float32}
 
 
 @pytest.mark.parametrize("name", ["RAdam", "Lamb"])
 def test_float64_stays_float64(name):
-    original = getattr(torch.optim if name == "RAdam" else pytest.importorskip("timm.optim"), name)
+    original = replaced_class(name)
     ours, theirs = parameters(dtype=torch.float64), parameters(dtype=torch.float64)
     train(getattr(fastopt, name)(ours, lr=0.1, weight_decay=0.1), ours, 8)
     assert_close(ours, train(original(theirs, lr=0.1, weight_decay=0.1), theirs, 8), 1e-13)
@@ -141,3 +144,35 @@ def test_an_update_whose_norm_underflows_takes_no_trust_ratio(backend):
     optimizer = fastopt.Lamb([param], weight_decay=0, always_adapt=True, backend=backend)
     constant_gradient(optimizer, param, 1, 1e-33)
     assert optimizer.state[param]["trust_ratio"] == 1 and (param == 1).all()
+
+
+@each(ALGORITHMS)
+@HALVES
+def test_a_stale_remainder_takes_no_weight_out_of_its_formats_range(cls, dtype, backend):
+    """Masks are written as infinities or as the largest numbers, into weights that already have remainders."""
+    largest = torch.finfo(dtype).max
+    masks = torch.tensor([-torch.inf, torch.inf, -largest, largest], dtype=dtype, device=DEVICE).repeat_interleave(4)
+    param = torch.nn.Parameter(masks.clone())
+    optimizer = cls([param], weight_decay=0, backend=backend)
+    optimizer.state_dict()
+    optimizer.state[param]["remainder"].copy_(torch.tensor([-32767, -1, 1, 32767]).repeat(4))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # LAMB without decay is plain Adam
+        constant_gradient(optimizer, param, 2, 0.0)
+    torch.testing.assert_close(param.detach(), masks, rtol=torch.finfo(dtype).eps, atol=0)
+
+
+@each(ALGORITHMS)
+@pytest.mark.filterwarnings("ignore:No group")
+@pytest.mark.parametrize("size", [0.0, 1e-20, 3e-22], ids=["zero", "subnormal", "smallest"])
+def test_zero_and_subnormal_moments_give_the_float64_result(cls, size, backend):
+    """With ε far below the root, a second moment that was flushed to zero would make the step huge."""
+    runs = []
+    for dtype, each_backend in ((torch.float64, "reference"), (torch.float32, backend)):
+        param = torch.nn.Parameter(torch.ones(40, dtype=dtype, device=DEVICE))
+        options = {"eps": 1e-28} if takes(cls, "eps") else {}
+        optimizer = cls([param], lr=0.1, betas=(0.5, 0.5), weight_decay=0, **options, backend=each_backend)
+        constant_gradient(optimizer, param, 1, size)
+        runs.append(param.detach().double())
+    # The smallest square has 5 bits.
+    assert_close(*runs, 0.1 * 2**-5 if size == 3e-22 else 2e-6)

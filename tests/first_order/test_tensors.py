@@ -1,21 +1,27 @@
+import copy
 import random
+from typing import get_type_hints
 
 import pytest
 import torch
 
 import fastopt
-from fastopt.reference.precision import read_weight
+from fastopt.reference import adam
 from tests.support import (
     ALGORITHMS,
     DEVICE,
     FIRST_ORDER,
+    arrays_of,
     assert_close,
     assert_same,
     clones,
     each,
+    exact,
     give_gradients,
     parameters,
     randn,
+    replaced_class,
+    takes,
     train,
 )
 
@@ -108,7 +114,7 @@ def test_a_parameter_listed_twice_is_updated_once(cls, backend):
 
 @pytest.mark.parametrize("name", ["RAdam", "Lamb"])
 def test_parameters_that_share_memory_are_stepped_in_turn(name, backend):
-    original = getattr(torch.optim if name == "RAdam" else pytest.importorskip("timm.optim"), name)
+    original = replaced_class(name)
     buffers = []
     for cls, extra in ((original, {"foreach": False}), (getattr(fastopt, name), {"backend": backend})):
         buffers.append(randn(20, seed=0))
@@ -122,8 +128,17 @@ def replace_data(optimizer, param):
 
 
 def replace_state(optimizer, param):
+    state, key = optimizer.state[param], arrays_of(type(optimizer))[0]
+    state[key] = state[key].t().contiguous().t().double().cpu()
+
+
+def move_data(optimizer, param):
+    param.data = param.data.clone()
+
+
+def move_state(optimizer, param):
     state = optimizer.state[param]
-    state["exp_avg"] = state["exp_avg"].t().contiguous().t().double().cpu()
+    state.update({key: state[key].clone() for key in arrays_of(type(optimizer))})
 
 
 def replace_state_data(optimizer, param):
@@ -149,8 +164,9 @@ def swap_the_parameter(optimizer, param):
 @each(ALGORITHMS)
 @pytest.mark.parametrize(
     "change",
-    [replace_data, replace_state, replace_state_data, assign_counters_as_ints, share_a_counter, swap_the_parameter],
-)
+    [replace_data, replace_state, move_data, move_state, replace_state_data, assign_counters_as_ints, share_a_counter,
+     swap_the_parameter],
+)  # fmt: skip
 def test_tensors_may_be_replaced_between_steps(cls, change, backend):
     params = parameters()
     expected = plain_run(cls, params, 3)
@@ -190,10 +206,11 @@ def test_gradients_are_not_written_and_a_parameter_without_one_is_left_alone(cls
     params = parameters([(5,), (5,)])
     optimizer = cls(params, weight_decay=0.1, backend=backend)
     train(optimizer, params, 1)
-    params[0].grad, params[1].grad = None, 100 * randn(5)
-    before = [params[0].detach().clone(), params[1].grad.clone(), optimizer.state[params[0]]["exp_avg"].clone()]
+    params[0].grad, params[1].grad, version = None, 100 * randn(5), params[0]._version
+    before = [params[0].detach().clone(), params[1].grad.clone(), copy.deepcopy(optimizer.state[params[0]])]
     optimizer.step()
-    assert_same([params[0], params[1].grad, optimizer.state[params[0]]["exp_avg"]], before)
+    assert_same([params[0], params[1].grad, optimizer.state[params[0]]], before)
+    assert params[0]._version == version
 
 
 @each(FIRST_ORDER)
@@ -216,16 +233,15 @@ def test_a_step_keeps_no_gradient_alive(cls, backend):
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("seed", range(18))
-def test_kernels_agree_with_the_reference_on_random_problems(seed):
-    choose = random.Random(seed).choice
-    cls = ALGORITHMS[seed % 3]
-    options = {"lr": 0.05, "weight_decay": choose([0.01, 0.2]), "betas": choose([(0.9, 0.999), (0.5, 0.9)])}
-    options |= {
-        fastopt.Lamb: {"caution": choose([True, False]), "decoupled_decay": choose([True, False])},
-        fastopt.RAdam: {"maximize": choose([True, False]), "decoupled_weight_decay": choose([True, False])},
-        fastopt.RangerLars: {"k": choose([1, 2])},
-    }[cls]
+@each(ALGORITHMS)
+@pytest.mark.parametrize("seed", range(6))
+def test_kernels_agree_with_the_plain_reference_on_random_problems(cls, seed, monkeypatch):
+    monkeypatch.setattr(adam, "_fused_on_the_cpu", lambda *_: False)
+    choose = random.Random(f"{cls.__name__} {seed}").choice
+    flags = [name for name, kind in get_type_hints(cls._algorithm.config).items() if kind is bool]
+    choices = dict.fromkeys(flags, (True, False)) | {"weight_decay": (0.01, 0.2), "k": (1, 2)}
+    choices["betas"] = ((0.9, 0.999), (0.5, 0.9))
+    options = {"lr": 0.05} | {name: choose(values) for name, values in choices.items() if takes(cls, name)}
     sizes = [1, 7, 8, 9, 511, 512, 513, 2047, 2048, 2049, 4100]
     dtypes = [torch.float32, torch.bfloat16, torch.float16]
     drawn = [(choose(sizes), choose(dtypes), choose(list(LAYOUTS)), choose(list(LAYOUTS))) for _ in range(3)]
@@ -242,9 +258,11 @@ def test_kernels_agree_with_the_reference_on_random_problems(seed):
             give_gradients(params, step)
             for param, (*_, layout) in zip(params, drawn):
                 param.grad = LAYOUTS[layout](param.grad)
+            if step == 1:
+                params[seed % len(params)].grad = None
             optimizer.step()
         states = [optimizer.state[param] for param in params]
-        weights = [read_weight({"weight": param.detach(), **state}) for param, state in zip(params, states)]
+        weights = [exact(optimizer, param) for param in params]
         runs.append((weights, [{key: state[key] for key in state.keys() - {"remainder"}} for state in states]))
     assert_close(*runs, 2e-6)
 
@@ -262,8 +280,7 @@ def test_a_tensor_of_over_two_billion_elements_is_updated_to_its_end(cls, monkey
     param = torch.nn.Parameter(blank(size, device=DEVICE))
     param.grad = blank(size, device=DEVICE)
     optimizer = cls([param], lr=0.1, backend="triton")
-    keys = ["exp_avg", "exp_avg_sq"] + ["slow_buffer"] * (cls is fastopt.RangerLars)
-    optimizer.state[param].update({key: blank(size, device=DEVICE) for key in keys})
+    optimizer.state[param].update({key: blank(size, device=DEVICE) for key in arrays_of(cls)})
     (twin,) = parameters([(9,)])
     param.data[-9:] = twin.data
     param.grad[-9:] = twin.grad = randn(9)
@@ -278,16 +295,17 @@ def numpy_zeros(size):
 
 def run_only_the_last_chunk(monkeypatch):
     """Make a one-tensor table's only program the one that owns its last chunk."""
-    from fastopt.kernels.table import Table
+    from fastopt.kernels.layout import Chunk
+    from fastopt.kernels.workspace import Chunks
 
-    build = Table.__init__
+    build = Chunks.__init__
 
-    def shortened(table, *arguments):
-        build(table, *arguments)
-        table.rows[1] = 1 - table.chunks  # the tensor's first chunk
-        table.chunks = table.chunk_bounds[1] = 1
+    def shortened(chunks, *arguments):
+        build(chunks, *arguments)
+        chunks.records = chunks.records[-len(Chunk._fields) :].clone()
+        chunks.count = chunks._firsts[1] = 1
 
-    monkeypatch.setattr(Table, "__init__", shortened)
+    monkeypatch.setattr(Chunks, "__init__", shortened)
 
 
 @each(ALGORITHMS)
@@ -318,8 +336,8 @@ def test_a_different_parameter_in_the_same_place_starts_afresh(cls):
     optimizer = cls([old], lr=0.1)
     train(optimizer, [old], 4)
     optimizer.param_groups[0]["params"][0] = new
-    assert not optimizer.state_dict()["state"][0]["exp_avg"].any()
+    assert not optimizer.state_dict()["state"][0][arrays_of(cls)[0]].any()
     before = new.detach().clone()
     train(optimizer, [new], 1)
     assert (new - before).norm() < 0.2 * max(1, before.norm()) + 0.1 * new.grad.norm()
-    assert optimizer.state[old]["exp_avg"].any()
+    assert optimizer.state[old][arrays_of(cls)[0]].any()

@@ -352,3 +352,24 @@ def test_optimizers_that_need_more_than_a_gradient_are_refused():
     for inner in (torch.optim.LBFGS(model.parameters()), fastopt.SecondOrderOptimizer(model, "Cov", {}, {})):
         with pytest.raises(TypeError, match="first-order"):
             fastopt.GradVac(inner, 2)
+
+
+@each([fastopt.MetaBalance, fastopt.GradVac])
+def test_a_graph_that_saved_the_gradient_notices_a_merge_into_it(cls, backend):
+    (param,), (factor,) = parameters([(4,)]), parameters([(4,)])
+    method = build(cls, [param], 2, backend=backend)
+    param.grad = earlier = randn(4)
+    penalty = (factor * earlier).sum()
+    method.backward(losses_for([param], [[randn(4)], [randn(4)]]))
+    method.merge()
+    assert param.grad is earlier
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        penalty.backward()
+
+
+def test_a_weight_beyond_float32s_range_gives_a_finite_16_bit_sum(backend):
+    """The helper's gradient is 1e50 times too small, and MetaBalance lifts it to half the main task's."""
+    params = parameters([(4,)], torch.bfloat16)
+    grads = [[torch.full_like(params[0], size)] for size in (2.0**83, 2.0**-83)]
+    (grad,) = merged(fastopt.MetaBalance(params, relax_factor=0.5, backend=backend), params, grads)
+    assert_same(grad, torch.full_like(grad, 1.5 * 2.0**83))

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 import fastopt
 from tests.released import runs
-from tests.support import DEVICE, assert_close, assert_same
+from tests.support import DEVICE, INTERPRETED, assert_close, assert_same
 
 RELEASE = torch.load(Path(__file__).with_name("format1.pt"), weights_only=True)
 
@@ -51,6 +51,8 @@ def resume(run, backend, key="state_dict"):
 
 @pytest.mark.parametrize("run", RELEASE["runs"], ids=lambda run: f"{run['name']}-{run['dtype']}")
 def test_a_released_checkpoint_opens_whole_and_leads_to_the_same_weights(run, backend):
+    if INTERPRETED and backend == "triton" and run["dtype"] != "bfloat16":
+        pytest.skip("slow in the interpreter; `make simulate` runs it")
     resume(run, backend)
 
 

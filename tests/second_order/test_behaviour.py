@@ -391,3 +391,15 @@ def test_a_subclass_that_permutes_by_itself_warns():
     optimizer = build(nn.Sequential(ChannelNorm(3), nn.Flatten()).to(DEVICE))
     with pytest.warns(UserWarning, match="does not compute what its base class does"):
         optimizer.step(closure_for(optimizer, *batch(0, shape=(3, 3))))
+
+
+def test_a_graph_that_saved_the_gradient_notices_the_update_written_into_it(backend):
+    model = mlp()
+    optimizer = build(model, backend=backend)
+    closure_for(optimizer, *batch(0))()
+    grad = model[0].bias.grad
+    penalty = (randn(5).requires_grad_() * grad).sum()
+    optimizer.step()
+    assert model[0].bias.grad is grad
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        penalty.backward()

@@ -14,7 +14,18 @@ from torch.nn.parallel import DistributedDataParallel
 import fastopt
 from bench.counts import count
 from tests.stacks.support import assert_same_on_all_ranks, fit, joined, loss_of, network, own, sharded, weights, whole
-from tests.support import ALGORITHMS, assert_close, assert_same, each, give_gradients, parameters, through_disk, train
+from tests.support import (
+    ALGORITHMS,
+    arrays_of,
+    assert_close,
+    assert_same,
+    each,
+    give_gradients,
+    parameters,
+    takes,
+    through_disk,
+    train,
+)
 
 OPTIONS = {"lr": 0.05, "weight_decay": 0.1}
 
@@ -46,7 +57,7 @@ def check_stack(cls, stack, backend):
     assert_close(result, one_process(cls, 12, **options), 2e-6)
     assert_same_on_all_ranks(result)
     if stack == "fsdp":
-        assert all(isinstance(state["exp_avg"], DTensor) for state in optimizer.state.values())
+        assert all(isinstance(state[key], DTensor) for state in optimizer.state.values() for key in arrays_of(cls))
 
 
 @each(ALGORITHMS)
@@ -112,7 +123,7 @@ def check_cost(cls, backend):
             loss_of(model, joined(step)).backward()
             cost = count(optimizer.step)
         costs.append(cost)
-    assert len(costs[1].collectives) == {fastopt.Lamb: 2, fastopt.RangerLars: 1, fastopt.RAdam: 0}[cls]
+    assert len(costs[1].collectives) == cls._algorithm.needs_norms + takes(cls, "max_grad_norm")
     assert (costs[1].launches, costs[1].reads) == (costs[0].launches, 0)
 
 

@@ -1,4 +1,4 @@
-"""Compile the kernels that real steps launch, for one architecture: `python -m tests.variants 90 [--all]`."""
+"""Compile the kernels that real steps launch, for one architecture: `python -m tests.compiled.variants 90 [--all]`."""
 
 import itertools
 import sys
@@ -7,6 +7,8 @@ import torch
 
 import fastopt
 from bench import standin
+from fastopt.core import backends
+from fastopt.first_order import registry
 
 FLOAT, BF16, FP16 = DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -17,23 +19,27 @@ def model_of(dtype, grad_dtype):
     return model
 
 
-def backward(model):
+def take_a_step(optimizer, model):
     model.zero_grad()
     model(torch.ones(2, 4, dtype=model.weight.dtype)).mean().backward()
+    optimizer.step()
 
 
-def launch_steps(dtype, grad_dtype, compensate, second_order):
-    model, options = model_of(dtype, grad_dtype), {"backend": "triton", "compensate": compensate}
-    optimizers = [cls(model.parameters(), **options) for cls in (fastopt.Lamb, fastopt.RAdam, fastopt.RangerLars)]
-    if second_order:
-        options |= {"lars": True, "normalizing_weights": True, "kl_clip": 1.0}
-        optimizers.append(fastopt.SecondOrderOptimizer(model, "Cov", {"Linear": "Diag"}, {}, **options))
-    for optimizer in optimizers:
-        backward(model)
-        optimizer.step()
+def launch_first_order(dtype, grad_dtype, compensate=True, variants=True):
+    for name, cls in registry.by_algorithm().items():
+        settings = backends.module(backends.KERNELS, name).RULE.variants if variants else ()
+        for options in ({}, *({setting: True} for setting in settings)):
+            model = model_of(dtype, grad_dtype)
+            take_a_step(cls(model.parameters(), **options, backend="triton", compensate=compensate), model)
 
 
-def launch_merges(dtype, tasks, calls):
+def launch_chain(dtype, grad_dtype, compensate=True):
+    model = model_of(dtype, grad_dtype)
+    options = {"lars": True, "normalizing_weights": True, "kl_clip": 1.0, "backend": "triton", "compensate": compensate}
+    take_a_step(fastopt.SecondOrderOptimizer(model, "Cov", {"Linear": "Diag"}, {}, **options), model)
+
+
+def launch_merges(dtype, tasks, calls=1):
     weight = model_of(dtype, dtype).weight
     vaccine = fastopt.GradVac(torch.optim.SGD([weight]), tasks, backend="triton")
     for method in (vaccine, fastopt.MetaBalance([weight], backend="triton")):
@@ -47,10 +53,12 @@ def main(capability, everything):
     steps = [(FLOAT, FLOAT, True), (BF16, BF16, True), (FP16, FLOAT, True)]
     merges = [(FLOAT, 2, 1), (BF16, 8, 1), (FLOAT, 64, 1)]
     if everything:
-        steps = itertools.product(DTYPES, DTYPES, (True, False))
+        steps = [each for each in itertools.product(DTYPES, DTYPES, (True, False)) if each[0] != FLOAT or each[2]]
         merges = itertools.product(DTYPES, (1, 2, 3, 4, 5, 6, 7, 8, 9, 17, 64), (1, 2))
     for dtype, grad_dtype, compensate in steps:
-        launch_steps(dtype, grad_dtype, compensate, everything or dtype == BF16)
+        launch_first_order(dtype, grad_dtype, compensate, variants=everything or dtype == BF16)
+        if everything or dtype == BF16:
+            launch_chain(dtype, grad_dtype, compensate)
     for arguments in merges:
         launch_merges(*arguments)
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fastopt.core import checks
-from fastopt.reference.chain import Settings
+from fastopt.reference.chain import Config
 
 CURVATURE_DEFAULTS = {
     "damping": 1e-7,
@@ -25,7 +25,7 @@ def curvature_settings(curv_kwargs: dict[str, Any] | None) -> dict[str, Any]:
     return CURVATURE_DEFAULTS | (curv_kwargs or {})
 
 
-def group_settings(group: dict[str, Any], update: int) -> Settings:
+def group_config(group: dict[str, Any], update: int) -> Config:
     """For the update with this number, from 1. `for_tensor` fills in the last two fields."""
     l2_reg, decay, momentum, _ = (
         checks.NON_NEGATIVE.check(name, group[name]) for name in ("l2_reg", "weight_decay", "momentum", "damping")
@@ -43,11 +43,11 @@ def group_settings(group: dict[str, Any], update: int) -> Settings:
     types = [checks.choice(name, group[name], _STAGES) for name in ("momentum_type", "grad_ema_type", "lars_type")]
     on, off = (momentum, alpha, bool(group["lars"])), (0.0, 1.0, False)
     raw, later = ([a if own == stage else b for own, a, b in zip(types, on, off)] for stage in _STAGES)
-    return Settings._make([checks.learning_rate(group["lr"]), l2_reg, *raw, decay, *later, correction, 0.0, False])
+    return Config._make([checks.learning_rate("lr", group["lr"]), l2_reg, *raw, decay, *later, correction, 0.0, False])
 
 
-def for_tensor(settings: Settings, group: dict[str, Any], role: str, param: Tensor, by_matrix: bool) -> Settings:
+def for_tensor(config: Config, group: dict[str, Any], role: str, param: Tensor, by_matrix: bool) -> Config:
     target_norm = 0.0
     if group["normalizing_weights"] and role == "weight":
         target_norm = float(group["weight_scale"] or math.sqrt(2 * (len(param) if param.dim() else 1)))
-    return settings._replace(target_norm=target_norm, by_matrix=by_matrix)
+    return config._replace(target_norm=target_norm, by_matrix=by_matrix)

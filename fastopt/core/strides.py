@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from fastopt.compat.tensors import is_zero_without_memory
+
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether the elements fill one block of memory, in any order of axes."""
@@ -16,9 +18,21 @@ def is_dense(tensor: Tensor) -> bool:
     return True
 
 
+def dense_strides(tensor: Tensor) -> tuple[int, ...]:
+    """Those of `torch.empty_like(tensor)`."""
+    return (tensor if is_dense(tensor) else torch.empty_like(tensor, device="meta")).stride()
+
+
+def bytes_spanned(tensor: Tensor) -> int:
+    """From the start of its first element to the end of its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    return (sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride())) + 1) * tensor.itemsize
+
+
 def is_lazy_view(tensor: Tensor) -> bool:
     """Whether its memory does not hold its values. The gradient of sgn() is a zero with no memory at all."""
-    return tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+    return tensor.is_neg() or tensor.is_conj() or is_zero_without_memory(tensor)
 
 
 def lies_like(tensor: Tensor, weight: Tensor) -> bool:
@@ -27,9 +41,7 @@ def lies_like(tensor: Tensor, weight: Tensor) -> bool:
         return False
     if tensor.is_contiguous() and weight.is_contiguous():
         return True
-    if not is_dense(weight):
-        weight = torch.empty_like(weight, device="meta")
-    return all(a == b or size == 1 for a, b, size in zip(tensor.stride(), weight.stride(), weight.shape))
+    return all(a == b or size == 1 for a, b, size in zip(tensor.stride(), dense_strides(weight), weight.shape))
 
 
 def memory_order(tensor: Tensor) -> Tensor:

@@ -1,0 +1,27 @@
+"""Finding a wrapper on the call stack, where it leaves no mark on the optimizer. Never do this at every step."""
+
+import inspect
+import sys
+from typing import Any
+
+
+def calling_object(method: str, cls: type) -> Any:
+    """The instance of `cls` whose `method` has led to this call, or None."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == method and isinstance(frame.f_locals.get("self"), cls):
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return None
+
+
+def zero_group() -> Any:
+    """The process group of a ZeroRedundancyOptimizer that is building an optimizer, if one is."""
+    cls = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", None)
+    return cls and getattr(calling_object("_init_local_optimizer", cls), "process_group", None)
+
+
+def is_being_prepared() -> bool:
+    """Whether accelerate is wrapping an optimizer, which it does by passing its state through a checkpoint."""
+    cls = getattr(sys.modules.get("accelerate.optimizer"), "AcceleratedOptimizer", None)
+    return cls is not None and calling_object("__init__", cls) is not None

@@ -1,0 +1,25 @@
+"""What DistributedDataParallel shows of itself to the model inside it."""
+
+import inspect
+from collections.abc import Iterable
+
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+
+def running() -> DistributedDataParallel | None:
+    """The wrapper whose forward pass is under way, also that of the composable `replicate`."""
+    return DistributedDataParallel._get_active_ddp_module()
+
+
+def reducing_in_python(params: Iterable[Tensor]) -> list[DistributedDataParallel]:
+    """With compiled autograd's "python_reducer", a wrapper is never `running`, and has a hook on each parameter."""
+    hooks = (hook for param in params for hook in (param._post_accumulate_grad_hooks or {}).values())
+    functions = filter(inspect.isfunction, (getattr(hook, "func", None) for hook in hooks))
+    owners = (inspect.getclosurevars(function).nonlocals.get("self") for function in functions)
+    return [owner for owner in owners if isinstance(owner, DistributedDataParallel)]
+
+
+def will_reduce_gradients(wrapper: DistributedDataParallel) -> bool:
+    """Whether its last forward pass ran outside `no_sync()`."""
+    return wrapper.require_forward_param_sync

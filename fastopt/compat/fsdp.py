@@ -1,0 +1,22 @@
+"""The marks and flags of FSDP1 and FSDP2."""
+
+import sys
+from typing import Any
+
+from torch import Tensor, nn
+
+
+def is_flattened(param: Tensor) -> bool:
+    """Whether FSDP1 has merged it with others, or cut it from such a flat parameter."""
+    return getattr(param, "_is_flat_param", False) or getattr(param, "_fsdp_flattened", False)
+
+
+def is_fully_sharded(module: nn.Module) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")  # slow to import, and absent from some builds
+    return fsdp is not None and isinstance(module, fsdp.FSDPModule)
+
+
+def defers_gradient_sync(module: Any) -> bool:
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return any(group is not None and not (group.reduce_grads and group.all_reduce_grads) for group in groups)

@@ -1,0 +1,179 @@
+"""The tensors that one set of launches works on."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import compress
+from operator import is_, itemgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastopt.core import sharding
+from fastopt.core.declarations import Slot
+from fastopt.core.strides import dense_strides, lies_like
+from fastopt.core.watch import Form, Watch, forms_of
+
+Row = dict[str, Any]  # one parameter's tensors, by column
+
+
+class Operands(NamedTuple):
+    """A step's parameters, and the tensors that are new at each step, such as their gradients."""
+
+    params: list[Tensor]
+    groups: list[int]  # the place of each one's Config
+    columns: dict[str, list[Any]]  # a tensor or None for each parameter
+    dtype_like: Mapping[str, str] = {}  # columns that, for one parameter, always have the dtype of another
+    vectors: Sequence[int] = ()  # in a merge, what each parameter's sums count toward
+    unmanaged: int = 0  # how many parameters at the end are not the optimizer's own
+
+    def of(self, index: int) -> Row:
+        return {name: column[index] for name, column in self.columns.items() if column[index] is not None}
+
+
+class Signature(NamedTuple):
+    """What the parameters of one batch have in common."""
+
+    device: torch.device
+    dtypes: tuple[tuple[str, torch.dtype], ...]  # of the weight, and of each column of the operands
+    slots: tuple[Slot, ...]
+    plain: bool = True  # false for tensor subclasses whose values are not at their `data_ptr()`
+    mesh: Any = None
+
+    def describes(self, param: Tensor) -> bool:
+        found = (param.device, param.dtype, sharding.mesh_of(param), is_plain(sharding.local(param)))
+        return found == (self.device, dict(self.dtypes)["weight"], self.mesh, self.plain)
+
+
+def picker(indices: list[int], length: int) -> Callable[[list[Any]], list[Any]]:
+    """A function that takes those entries from a list of that length."""
+    if indices == list(range(length)):
+        return lambda column: column
+    return lambda column: list(map(column.__getitem__, indices))
+
+
+class Batch:
+    """Parameters that share a signature and a backend, and never a weight's memory.
+
+    A backend sees them as `columns` of plain, real tensors: "weight", one for each slot, and the operands'.
+    Those are bound for one step. Forms stay the same for as long as the batch lives, and addresses may not.
+    """
+
+    def __init__(
+        self, signature: Signature, backend: str, operands: Operands, indices: list[int], mesh_sum: Any = None
+    ) -> None:
+        self.signature, self.backend, self.indices, self.mesh_sum = signature, backend, indices, mesh_sum
+        self.device, self.slots = signature.device, signature.slots
+        self._pick = picker(indices, len(operands.params))
+        self.params, self.groups = self._pick(operands.params), self._pick(operands.groups)
+        self.own_groups = set(self.groups)
+        self.vectors = self._pick(list(operands.vectors)) if operands.vectors else []
+        # False where another rank adds the same values to a sum.
+        self.counted = [mesh_sum is None or mesh_sum.counts(param) for param in self.params]
+        self.operand_names = tuple(operands.columns)
+        self.dtypes = {name: dtype.to_real() for name, dtype in signature.dtypes}
+        self._is_wrapped = signature.mesh is not None or any(dtype.is_complex for _, dtype in signature.dtypes)
+
+        self.columns: dict[str, list[Any]] = {}
+        self.addresses: dict[str, list[int]] = {}  # of weights and state; a new dict whenever any has changed
+        self.misplaced: set[tuple[str, int]] = set()  # operands that do not pair with their weight by address
+        self.table: Any = None  # the kernels' own
+
+        self._arrays = ["weight", *(slot.key for slot in self.slots if slot.shape != ())]
+        self._scalars = [slot.key for slot in self.slots if slot.shape == () and slot.kind != "diagnostic"]
+        self._diagnostics = [slot.key for slot in self.slots if slot.kind == "diagnostic"]
+        self._watches: dict[str, Watch] = {}
+        self._kept: dict[str, list[Tensor]] = {}
+
+    @classmethod
+    def empty(cls, device: torch.device, backend: str) -> "Batch":
+        return cls(Signature(device, (), ()), backend, Operands([], [], {}), [])
+
+    def presence(self, name: str) -> list[bool] | None:
+        """Where that column of operands has a tensor at this step; None for everywhere."""
+        return self._watches[name].present if self.params else None
+
+    def having(self, name: str, values: list[Any]) -> list[Any]:
+        """Of a value for each parameter, those of the parameters that have that operand at this step."""
+        present = self.presence(name)
+        return values if present is None else list(compress(values, present))
+
+    def rows(self, having: str) -> Iterator[tuple[int, Row]]:
+        """The place and the tensors of each parameter that has that operand."""
+        for place, tensors in self.having(having, list(enumerate(zip(*self.columns.values())))):
+            yield place, dict(zip(self.columns, tensors))
+
+    def bind(self, operands: Operands, states: list[dict[str, Any]]) -> bool:
+        """Take this step's tensors, and say whether they still fit. It runs at every step, so its loops are in C."""
+        columns = {"weight": self.params}
+        for slot in self.slots:
+            columns[slot.key] = list(map(itemgetter(slot.key), states))
+        if self._is_wrapped:
+            self._redistribute(operands)
+        for name, column in operands.columns.items():
+            columns[name] = self._pick(column)
+        if self._is_wrapped:
+            columns = {name: list(map(_local_and_real, column)) for name, column in columns.items()}
+        self.columns = columns
+        if not self._watches:
+            self._start_watching()
+        return self._scalars_fit() and self._arrays_fit() and all(map(self._operands_fit, self.operand_names))
+
+    def _redistribute(self, operands: Operands) -> None:
+        """In the operands themselves, as it may take a collective that must not be repeated."""
+        for column in operands.columns.values():
+            for index, param in zip(self.indices, self.params):
+                if column[index] is not None:
+                    column[index] = sharding.placed_like(column[index], param)
+
+    def _start_watching(self) -> None:
+        columns = self.columns
+        self._watches = {name: Watch(forms_of(columns[name])) for name in self._arrays}
+        places = [(self.device, weight.shape, dense_strides(weight)) for weight in columns["weight"]]
+        for name in self.operand_names:
+            self._watches[name] = Watch([Form(Tensor, self.dtypes[name], *place) for place in places])
+        state = self._arrays + self._scalars + self._diagnostics
+        self.addresses = {name: list(map(Tensor.data_ptr, columns[name])) for name in state}
+        # While these aliases live their addresses cannot be reused, and so are all that there is to check.
+        self._aliases = [tensor.detach() for name in self._scalars + self._diagnostics for tensor in columns[name]]
+        self._kept = {name: columns[name] for name in self._diagnostics}
+
+    def _scalars_fit(self) -> bool:
+        columns, addresses = self.columns, self.addresses
+        # Diagnostics are known by identity; one address shows whether all were moved in place.
+        return all(list(map(Tensor.data_ptr, columns[name])) == addresses[name] for name in self._scalars) and all(
+            all(map(is_, columns[name], kept)) and kept[0].data_ptr() == addresses[name][0]
+            for name, kept in self._kept.items()
+        )
+
+    def _arrays_fit(self) -> bool:
+        for name in self._arrays:
+            column = self.columns[name]
+            if self._watches[name].changes(column):
+                return False
+            if (addresses := list(map(Tensor.data_ptr, column))) != self.addresses[name]:
+                self.addresses = self.addresses | {name: addresses}
+        return True
+
+    def _operands_fit(self, name: str) -> bool:
+        """An operand may change how it lies in memory, which the backends allow for, and nothing else."""
+        column, watch = self.columns[name], self._watches[name]
+        for place in watch.changes(column):
+            old, new = Form(*watch.forms[place]), Form(*forms_of([column[place]])[0])
+            if (new.dtype, new.device, new.shape, new.layout) != (old.dtype, old.device, old.shape, old.layout):
+                return False
+            if self.signature.plain and not is_plain(column[place]):
+                return False
+            watch.forms[place] = new
+            self.misplaced.discard((name, place))
+            if not lies_like(column[place], self.columns["weight"][place]):
+                self.misplaced.add((name, place))
+        return True
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def _local_and_real(tensor: Any) -> Any:
+    shard = sharding.local(tensor)
+    return torch.view_as_real(shard.resolve_conj()) if shard is not None and shard.is_complex() else shard

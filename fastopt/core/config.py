@@ -1,0 +1,42 @@
+"""Reading a parameter group as a Config, which is how both backends take their settings."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, get_type_hints
+
+import torch
+from torch import Tensor
+
+from fastopt.core import checks
+from fastopt.kernels import cuda
+
+_BETAS = {"beta1": "betas[0]", "beta2": "betas[1]"}
+
+
+def read(config: Any, group: dict[str, Any]) -> Any:
+    """Each field is the group's entry of that name, checked, or its default. `betas` gives beta1 and beta2."""
+    settings = config._field_defaults | group
+    if "beta1" in config._fields:
+        settings["beta1"], settings["beta2"] = checks.pair("betas", group["betas"])
+    fields = _fields(config)
+    return config._make([check(name, settings[key]) if check else bool(settings[key]) for key, name, check in fields])
+
+
+@functools.cache
+def _fields(config: type) -> list[tuple[str, str, Callable[[str, Any], Any] | None]]:
+    """Each field's key, its name in an error, and its check, which a flag lacks."""
+    hints = get_type_hints(config, include_extras=True)
+    return [(key, _BETAS.get(key, key), None if hint is bool else hint.__metadata__[0]) for key, hint in hints.items()]
+
+
+def with_rates_on(device: torch.device, configs: list[Any]) -> list[Any]:
+    """The configs with each tensor learning rate where this device can read it without a host synchronisation."""
+    return [c if type(c.lr) is float else c._replace(lr=_rate_on(device, c.lr)) for c in configs]
+
+
+def _rate_on(device: torch.device, lr: Tensor) -> Tensor | float:
+    if lr.is_cpu and device.type != "cpu":
+        if cuda.is_capturing(device):
+            raise RuntimeError(f"A CUDA graph would freeze a rate that is on the CPU. Put the lr tensor on {device}.")
+        return float(lr)
+    return lr.to(device, lr.dtype if lr.dtype == torch.float64 else torch.float32).reshape(())

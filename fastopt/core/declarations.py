@@ -1,0 +1,84 @@
+"""What an algorithm is declared with: the types of its settings, and the slots of its state."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastopt.core import checks
+
+Scalar = Tensor | float  # a 0-dim tensor where reading the number would be a host synchronisation
+
+# A Config is a NamedTuple whose fields have these types, or bool. Each is checked at every step.
+Rate = Annotated[Scalar, checks.learning_rate]
+Decay = Annotated[float, checks.DECAY.check]
+Fraction = Annotated[float, checks.FRACTION.check]
+NonNegative = Annotated[float, checks.NON_NEGATIVE.check]
+Positive = Annotated[float, checks.POSITIVE.check]
+Period = Annotated[int, functools.partial(checks.integer, high=2**62)]
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """What arithmetic on a tensor runs in."""
+    return torch.float32 if dtype.itemsize < 4 else dtype
+
+
+@functools.cache
+def scalar_dtype(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64  # Apple's GPUs have no float64
+
+
+class Slot(NamedTuple):
+    """One entry of a parameter's state. It is a column of the table, and a key of a checkpoint.
+
+    A "counter" is advanced for the algorithm, which sees the count of the step that it is taking. So is a
+    "group counter", which is kept in the parameter's group. A "diagnostic" is written for the user, and never read.
+    """
+
+    key: str
+    shape: tuple[int, ...] | None = None  # None: the parameter's shape, layout and sharding
+    dtype: torch.dtype | None = None  # None: the parameter's working dtype
+    initial: float = 0.0
+    kind: Literal["value", "counter", "group counter", "diagnostic"] = "value"
+    optional: bool = False  # a checkpoint may lack it
+    only_if: str | None = None  # the setting that a group must have turned on
+    remainder_of: str | None = None  # the column whose rounding error it stores
+
+    def shape_for(self, param: Tensor) -> tuple[int, ...]:
+        return param.shape if self.shape is None else self.shape
+
+    def dtype_for(self, param: Tensor) -> torch.dtype:
+        return self.dtype or working_dtype(param.dtype)
+
+
+STEP = Slot("step", (), torch.float32, kind="counter")  # float32, as in torch.optim
+REMAINDER = Slot("remainder", dtype=torch.int16, optional=True, remainder_of="weight")
+
+
+def group_counter(key: str) -> Slot:
+    return Slot(key, (), torch.int64, kind="group counter")
+
+
+def diagnostic(key: str, initial: float = 0.0) -> Slot:
+    return Slot(key, (), initial=initial, kind="diagnostic", optional=True)
+
+
+class Algorithm(NamedTuple):
+    """A first-order algorithm. Its kernel rule is `RULE` in the module of this name in `kernels`."""
+
+    name: str
+    config: type
+    slots: tuple[Slot, ...]
+    reference: Callable[[Tensor, Tensor, Any, Any], Any]  # (weight, grad, state, config), which works in place
+
+    @property
+    def needs_norms(self) -> bool:
+        """Equations that take a norm over a whole tensor yield there."""
+        return inspect.isgeneratorfunction(self.reference)
+
+    @property
+    def group_counter(self) -> str | None:
+        return next((slot.key for slot in self.slots if slot.kind == "group counter"), None)

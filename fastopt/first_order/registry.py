@@ -1,0 +1,14 @@
+"""The first-order classes that fastopt exports, for whatever must know them all."""
+
+import fastopt
+from fastopt.first_order.base import FirstOrderOptimizer
+
+
+def classes() -> list[type[FirstOrderOptimizer]]:
+    exported = (getattr(fastopt, name) for name in fastopt.__all__)
+    return [cls for cls in exported if isinstance(cls, type) and issubclass(cls, FirstOrderOptimizer)]
+
+
+def by_algorithm() -> dict[str, type[FirstOrderOptimizer]]:
+    """For each algorithm, the class that has its name; any other is a further signature for it."""
+    return {cls._algorithm.name: cls for cls in classes() if cls.__name__.lower() == cls._algorithm.name}

@@ -1,0 +1,31 @@
+"""The parameters that a merge's losses reach, though the object does not manage them."""
+
+import weakref
+from collections.abc import Sequence
+
+from torch import Tensor
+
+_PATIENCE = 256  # merges for which one stays listed without being reached
+
+
+class Unmanaged:
+    """Keeps them in one order, so that heads which take turns do not change the plan."""
+
+    def __init__(self) -> None:
+        self._merges = 0
+        self._listed: dict[int, Tensor] = {}
+        self._stays_until: dict[int, int] = {}
+        self._met: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+    def listed_with(self, reached: Sequence[Tensor], managed: Sequence[Tensor]) -> list[Tensor]:
+        """This merge's, and the recent ones. One that was reached only once may be a temporary, and is let go."""
+        if not reached and not self._listed:
+            return []
+        self._merges += 1
+        for param in reached:
+            self._stays_until[id(param)] = self._merges + (_PATIENCE if id(param) in self._met else 0)
+            self._listed[id(param)] = self._met[id(param)] = param
+        expired = {key for key, last in self._stays_until.items() if last < self._merges}
+        for key in expired | self._listed.keys() & map(id, managed):
+            del self._listed[key], self._stays_until[key]
+        return list(self._listed.values())

@@ -1,0 +1,135 @@
+"""The second sweep of a merge: the weighted sum of the tasks' gradients. It moves 4T + 4 bytes a float32 element.
+
+A float32 sum is worked out in float64, since its terms may nearly cancel. For a 16-bit one, float32 is enough.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastopt.core.batch import Batch
+from fastopt.core.merge import Merge
+from fastopt.kernels import access, tasks
+from fastopt.kernels.layout import Constant, counting
+from fastopt.kernels.precision import narrow, widen
+from fastopt.kernels.runtime import inline
+from fastopt.kernels.table import Table
+from fastopt.kernels.tuning import ROOMY_REGISTERS
+
+
+class Terms(Constant):
+    """How a program walks the tasks: `side` at a time."""
+
+    def __init__(self, count: int, widest: int, warps: int) -> None:
+        self.count, self.side = count, min(count, tasks.AT_ONCE)
+        self.tasks = range(count)
+        self.width, self.tile = 16 // widest, 32 * warps * 8
+        self._identify("Terms", vars(self))
+
+    def sides(self) -> Any:
+        return counting(self.side)
+
+
+_terms_of = functools.cache(Terms)
+
+
+class _Term(NamedTuple):
+    """weight · g, as factor · (lift · g): a weight may be beyond float32's range where its product is not."""
+
+    address: Any
+    factor: Any
+    lift: Any
+
+
+class _Sum(NamedTuple):
+    """What one chunk's sum is made of."""
+
+    row: Any
+    weights: Any  # of its vector
+    share: Any  # 1, or 1/T for a mean
+    start: Any
+    earlier: Any
+    output: Any
+
+
+@inline
+def _term(work: _Sum, task: tl.tensor, LAYOUT: tl.constexpr, TERMS: tl.constexpr) -> _Term:
+    address = tasks.address(work.row, task, TERMS.count, LAYOUT)
+    weight = tl.load(work.weights + tl.minimum(task, TERMS.count - 1)) * work.share
+    if LAYOUT.dtype("output") == tl.float32:
+        term = _Term(address, weight, 1.0)
+    else:
+        is_huge = tl.abs(weight) > 2.0**100
+        term = _Term(
+            address, tl.where(is_huge, weight * 2.0**-100, weight).to(tl.float32), tl.where(is_huge, 2.0**100, 1.0)
+        )
+    return term
+
+
+@inline
+def _add_terms(total: tl.tensor, terms: tl.tuple, grads: tl.tuple) -> tl.tensor:
+    for k in tl.static_range(len(terms)):
+        factor = terms[k].factor
+        total = tl.fma(factor, (widen(grads[k]) * terms[k].lift).to(factor.dtype), total.to(factor.dtype))
+    return total
+
+
+@inline
+def _loop(
+    work: _Sum, terms: tl.tuple, at: tl.tensor, high: tl.tensor,
+    LAYOUT: tl.constexpr, TERMS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    GRAD: tl.constexpr = LAYOUT.dtype("task0")
+    OUTPUT: tl.constexpr = LAYOUT.dtype("output")
+    TILE: tl.constexpr = TERMS.tile if WIDTH > 1 else TERMS.tile // 4
+    offsets = tl.arange(0, TILE)
+    while at < high:
+        first, mask = work.start + at, at + offsets < high
+        grads = tasks.load_each([term.address for term in terms], first, offsets, mask, GRAD, WIDTH)
+        (earlier,) = tasks.load_each((work.earlier,), first, offsets, mask, OUTPUT, WIDTH)
+        total = _add_terms(widen(earlier), terms, grads)
+        if TERMS.count > TERMS.side:
+            for task in range(TERMS.side, TERMS.count, TERMS.side):
+                more = [_term(work, task + k, LAYOUT, TERMS) for k in TERMS.sides()]
+                addresses = [each.address for each in more]
+                total = _add_terms(total, more, tasks.load_each(addresses, first, offsets, mask, GRAD, WIDTH))
+        output = access.pointer(work.output, first, OUTPUT, WIDTH * OUTPUT.primitive_bitwidth // 8)
+        tl.store(output + offsets, narrow(total.to(tl.float32), OUTPUT), mask)
+        at += TILE
+
+
+@triton.jit(do_not_specialize=["flag_at"])
+def _combine(
+    table: tl.tensor, chunks: tl.tensor, weights: tl.tensor, totals: tl.tensor, flag_at: tl.int64,
+    LAYOUT: tl.constexpr, TERMS: tl.constexpr,
+) -> None:  # fmt: skip
+    # Backwards, so that it starts on what the first sweep left in the L2 cache.
+    chunk = access.chunk_at(chunks, tl.num_programs(0) - 1 - tl.program_id(0), LAYOUT)
+    row, header = access.row_of(table, chunk.tensor, LAYOUT), access.header(table, LAYOUT)
+    earlier, output = access.column(row, "earlier", LAYOUT), access.column(row, "output", LAYOUT)
+    bits, divides = earlier | output, header.mean
+    for task in tl.static_range(len(TERMS.tasks)):
+        address = tasks.address(row, task, TERMS.count, LAYOUT)
+        bits, divides = bits | address, divides & (address != 0)
+    share = tl.where(divides, tl.full([], 1 / TERMS.count, tl.float64), 1.0)
+    work = _Sum(row, weights + access.column(row, "vector", LAYOUT) * TERMS.count, share, chunk.start, earlier, output)
+    terms = [_term(work, k, LAYOUT, TERMS) for k in TERMS.sides()]
+
+    length = tl.where(output != 0, chunk.length.to(tl.int32), 0)
+    boundary = tasks.wide_part(length, (bits,), TERMS.width)
+    _loop(work, terms, boundary * 0, boundary, LAYOUT, TERMS, TERMS.width)
+    _loop(work, terms, boundary, length, LAYOUT, TERMS, 1)
+    if (tl.program_id(0) == 0) & (header.merges != 0):
+        tl.atomic_add(header.merges.to(tl.pointer_type(tl.int64)), (tl.load(totals + flag_at) == 0).to(tl.int64))
+
+
+def combine(batch: Batch, merge: Merge, totals: Tensor, weights: Tensor) -> None:
+    """output ← earlier + Σₖ weights[vector, k] · gₖ."""
+    table: Table = batch.table
+    widest = max(batch.dtypes["task0"].itemsize, batch.dtypes["output"].itemsize)
+    terms = _terms_of(merge.tasks, widest, table.tuning.warps)
+    chunks = table.chunks(table.tuning.chunk(table.elements, terms.tile))
+    table.launch_per_chunk(_combine, chunks, weights, totals, totals.numel() - 1, TERMS=terms, maxnreg=ROOMY_REGISTERS)

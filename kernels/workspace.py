@@ -1,0 +1,60 @@
+"""Device memory that lasts as long as a table: scratch, and the map from programs to tensors."""
+
+from array import array
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, repeat
+
+import torch
+from torch import Tensor
+
+from fastopt.kernels import cuda
+from fastopt.kernels.layout import Chunk
+
+
+class Workspace:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.tensors: list[Tensor] = []
+        self._named: dict[tuple, Tensor] = {}
+
+    def keep(self, make: Callable[[], Tensor]) -> Tensor:
+        if cuda.is_capturing(self.device):
+            raise RuntimeError("Take a step with these settings before a CUDA graph captures one.")
+        with torch.inference_mode(False):  # later steps may run outside it
+            self.tensors.append(make())
+        return self.tensors[-1]
+
+    def scratch(self, name: str, size: int, dtype: torch.dtype = torch.float64) -> Tensor:
+        """Each step writes it before reading it."""
+        if (name, size) not in self._named:
+            self._named[name, size] = self.keep(lambda: torch.empty(size, dtype=dtype, device=self.device))
+        return self._named[name, size]
+
+    def constant(self, words: Iterable[int]) -> Tensor:
+        return self.keep(lambda: cuda.upload(torch.frombuffer(array("q", words), dtype=torch.int64), self.device))
+
+
+class Chunks:
+    """Tensors cut into pieces of one size, each the work of one program. An empty tensor has one piece too."""
+
+    def __init__(self, workspace: Workspace, numels: Sequence[int], size: int) -> None:
+        self._workspace, self._firsts, words = workspace, [0], array("q")
+        for tensor, numel in enumerate(numels):
+            starts = range(0, max(numel, 1), size)
+            lengths = chain(repeat(size, len(starts) - 1), [numel - starts[-1]])
+            fields: dict[str, Iterable[int]] = {"tensor": repeat(tensor), "start": starts, "length": lengths}
+            words.extend(chain.from_iterable(zip(*map(fields.__getitem__, Chunk._fields))))
+            self._firsts.append(self._firsts[-1] + len(starts))
+        self.count, self.records = self._firsts[-1], workspace.constant(words)
+        self._bounds: dict[int, Tensor] = {}
+
+    def bounds(self, vectors: Sequence[int] | None, count: int) -> Tensor:
+        """The first chunk of each of `count` vectors, and the end of the last.
+
+        `vectors` has each tensor's, in order, and is the same in every call. None puts all tensors in one.
+        """
+        if count not in self._bounds:
+            places = (0, -1) if vectors is None else (bisect_left(vectors, vector) for vector in range(count + 1))
+            self._bounds[count] = self._workspace.constant(map(self._firsts.__getitem__, places))
+        return self._bounds[count]

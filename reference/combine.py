@@ -1,0 +1,21 @@
+"""The last stage of every multi-task merge: the weighted sum of the tasks' gradients, worked out in float64."""
+
+from torch import Tensor
+
+from fastopt.core.batch import Batch
+from fastopt.core.merge import Merge, task_columns
+from fastopt.core.strides import memory_order
+from fastopt.reference.tasks import flat, pieces
+
+
+def combine(batch: Batch, merge: Merge, sums: Tensor, weights: Tensor) -> None:
+    """output ← earlier + Σₖ weights[vector, k] · gₖ."""
+    for place, row in batch.rows(having="output"):
+        own = weights[batch.vectors[place]]
+        if merge.mean and all(row[task] is not None for task in task_columns(merge.tasks)):
+            own = own / merge.tasks
+        output, earlier = memory_order(row["output"]), flat(row, "earlier")
+        for span, piece in pieces(row, merge.tasks):
+            output[span] = own @ piece if earlier is None else own @ piece + earlier[span]
+    if merge.merges is not None:
+        merge.merges.add_(sums[-1] == 0)

@@ -1,0 +1,51 @@
+"""Norms and means over a whole tensor. The equations `yield from` these, since other ranks may hold shards of it."""
+
+from collections.abc import Generator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fastopt.core.declarations import Scalar, diagnostic, scalar_dtype, working_dtype
+from fastopt.core.strides import memory_order
+from fastopt.reference.scalars import at_least, cond, number
+
+Result = TypeVar("Result")
+NeedsNorms = Generator[tuple[Tensor, ...], Tensor, Result]  # yields tensors, and is sent their whole squared norms
+
+TRUST_DIAGNOSTICS = (diagnostic("weight_norm"), diagnostic("adam_norm"), diagnostic("trust_ratio", initial=1.0))
+_ROW = 1024  # float32 adds this many squares with an error near 1e-7; 50 million are off by 4e-3
+
+
+def squared_norm(tensor: Tensor) -> Tensor:
+    """Σx² as a float64 scalar, accurate at any size."""
+    values, wide = memory_order(tensor), scalar_dtype(tensor.device)
+    if values.numel() <= 8 * _ROW:
+        values = values.double() if wide == torch.float64 else values.float()
+        return values.dot(values)
+    tail = values.numel() % _ROW
+    norms = torch.linalg.vector_norm(values[tail:].view(-1, _ROW), dim=1, dtype=working_dtype(values.dtype))
+    return squared_norm(norms) + squared_norm(values[:tail]) if tail else squared_norm(norms)
+
+
+def norms(*tensors: Tensor) -> NeedsNorms[list[Scalar]]:
+    squares = yield tensors
+    # A square that underflows in the working dtype counts as zero, as in the kernels and the originals.
+    return [square**0.5 for square in number(squares.to(tensors[0].dtype))]
+
+
+def mean(mask: Tensor) -> NeedsNorms[Scalar]:
+    """The share of its elements that are true."""
+    true, false = number((yield mask.float(), (~mask).float()))
+    return true / at_least(true + false, 1)
+
+
+def norm_ratio(numerator: Scalar, denominator: Scalar) -> Scalar:
+    """1 unless both are positive."""
+    return cond((numerator > 0) & (denominator > 0), lambda: numerator / denominator, lambda: 1.0)
+
+
+def record_trust(state: Any, weight_norm: Scalar, update_norm: Scalar, ratio: Scalar) -> None:
+    state.weight_norm.fill_(weight_norm)
+    state.adam_norm.fill_(update_norm)
+    state.trust_ratio.fill_(ratio)

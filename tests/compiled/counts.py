@@ -1,0 +1,51 @@
+"""Count what the streaming loops of one family cost: `python -m tests.compiled.counts 90 first-order|chain|merges`.
+
+It prints a line of JSON for each loop. These are counts from the machine code, and not times.
+"""
+
+import json
+import sys
+
+from bench import standin
+from tests.compiled import variants
+from tests.simulators import sasscost
+
+PER_TENSOR_KERNELS = ("_probe", "_prepare", "_add_partials", "_gradvac_weights", "_metabalance_weights")
+
+
+def launches(family):
+    """Launch each variant in turn, and then yield what describes it."""
+    for dtype in (variants.FLOAT, variants.BF16):
+        for tasks in range(2, 9) if family == "merges" else [None]:
+            if family == "merges":
+                variants.launch_merges(dtype, tasks)
+            elif family == "chain":
+                variants.launch_chain(dtype, dtype)
+            else:
+                variants.launch_first_order(dtype, dtype, variants=False)
+            yield {"itemsize": dtype.itemsize, "tasks": tasks}
+
+
+def counts_of(loop):
+    names = ("registers", "spilled", "read", "written", "rounds", "depth", "calls", "table_loads", "half_sectors")
+    return {name: getattr(loop, name) for name in names} | {
+        "barriers": loop.pipes.get("barrier", 0),
+        "float64": loop.pipes.get("fp64", 0) + loop.pipes.get("f2f64", 0),
+        "per_byte": round(loop.per_byte(), 3),
+        "shortest_access": min(op.size for op in loop.body if op.size),
+    }
+
+
+def main(capability, family):
+    driver = standin.install(capability)
+    for facts in launches(family):
+        for binary in driver.binaries:
+            if binary.name not in PER_TENSOR_KERNELS:
+                (wide,), narrow = (sasscost.analyse(binary.cubin, narrow) for narrow in (False, True))
+                misaligned = {"misaligned_rounds": max(loop.rounds for loop in narrow)}
+                print(json.dumps({"kernel": binary.name} | facts | counts_of(wide) | misaligned))
+        driver.binaries.clear()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])

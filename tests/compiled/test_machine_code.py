@@ -1,0 +1,54 @@
+"""Whether the compiled loops can keep a GPU's memory busy. docs/performance.md explains each count."""
+
+import json
+
+import pytest
+
+from tests.support import ALGORITHMS, run_python
+
+pytest.importorskip("triton")
+ARCHITECTURES = pytest.mark.parametrize("capability", [90, 89])
+
+
+def loops_of(capability, family):
+    output = run_python("-m", "tests.compiled.counts", capability, family, timeout=900).stdout
+    return list(map(json.loads, output.splitlines()))
+
+
+def assert_streams(loop, registers):
+    assert loop["rounds"] == 1 and loop["registers"] <= registers, loop
+    assert not any(loop[key] for key in ("spilled", "calls", "barriers", "half_sectors", "table_loads")), loop
+    assert loop["shortest_access"] >= (16 if loop["itemsize"] == 4 else 8), loop
+
+
+@ARCHITECTURES
+def test_the_first_order_sweeps(capability):
+    loops = loops_of(capability, "first-order")
+    assert len(loops) >= 2 * len(ALGORITHMS)
+    for loop in loops:
+        assert_streams(loop, registers=128)
+        assert loop["depth"] <= 3 and loop["per_byte"] <= (1.6 if loop["itemsize"] == 4 else 2.6), loop
+        assert loop["misaligned_rounds"] <= 2, loop
+
+
+@ARCHITECTURES
+def test_the_second_order_chain(capability):
+    loops = loops_of(capability, "chain")
+    assert len(loops) == 10
+    for loop in loops:
+        assert_streams(loop, registers=168)
+
+
+@ARCHITECTURES
+def test_the_merges_of_two_to_eight_tasks(capability):
+    loops = loops_of(capability, "merges")
+    assert len(loops) == 2 * 7 * 4
+    for loop in loops:
+        assert_streams(loop, registers=168)
+        assert loop["depth"] <= 3, loop
+        tasks = loop["tasks"]
+        if loop["kernel"] == "_statistics":
+            elements = loop["read"] / loop["itemsize"] / tasks
+            assert loop["float64"] / elements <= tasks * (tasks + 1) // 2 + tasks, loop
+        elif loop["itemsize"] == 2:
+            assert loop["float64"] == 0, loop
