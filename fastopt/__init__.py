@@ -3,6 +3,7 @@
 The names in `__all__` are the public interface. Every submodule is internal.
 """
 
+from fastopt.first_order.adamw import AdamW
 from fastopt.first_order.lamb import FusedLAMB, Lamb, NvLamb
 from fastopt.first_order.radam import RAdam
 from fastopt.first_order.rangerlars import RangerLars
@@ -16,6 +17,7 @@ from fastopt.timm_registry import register_with_timm
 __version__ = "0.1.0"
 
 __all__ = [
+    "AdamW",
     "DistributedSecondOrderOptimizer",
     "FusedLAMB",
     "GradVac",

@@ -80,7 +80,7 @@ def test_groups_equal_separate_optimizers(cls, backend):
     assert_same(together, apart)
 
 
-@pytest.mark.parametrize("name", ["RAdam", "Lamb"])
+@pytest.mark.parametrize("name", ["RAdam", "AdamW", "Lamb"])
 @pytest.mark.parametrize("rate", [float, torch.tensor, lambda lr: torch.tensor([lr], dtype=torch.float64)])
 def test_one_cycle_changes_the_rate_and_beta1(name, rate, backend):
     original = replaced_class(name)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fastopt
+from tests.released.runs import signature_of
 from tests.support import (
     DEVICE,
     assert_close,
@@ -15,6 +16,7 @@ from tests.support import (
     golden,
     parameters,
     randn,
+    replaced_class,
     snapshot,
     through_disk,
     train,
@@ -28,6 +30,7 @@ TIMM_CASES = [
     {"max_grad_norm": None, "foreach": False},
     {"max_grad_norm": 100.0, "betas": (0.0, 0.5), "eps": 1e-2, "foreach": True},
 ]
+FROM_PYTORCH = pytest.mark.parametrize("name", ["RAdam", "AdamW"])
 
 
 def apply(optimizer, params, grads):
@@ -88,18 +91,20 @@ def test_l2_mode_adds_the_decay_to_the_clipped_gradient(backend):
     assert_close(torch.stack(shown).double(), torch.stack([grad.norm(), weight.norm(), u.norm()]))
 
 
-def pytorch_radam():
+def pytorchs_entry_for(name):
     pytest.importorskip("expecttest")
     with torch.backends.__allow_nonbracketed_mutation():
         from torch.testing._internal.common_optimizers import optim_db
-    return next(info for info in optim_db if info.optim_cls is torch.optim.RAdam)
+    return next(info for info in optim_db if info.optim_cls is replaced_class(name))
 
 
+@FROM_PYTORCH
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
-def test_radam_on_pytorchs_own_cases(dtype, backend):
-    for case in pytorch_radam().optim_inputs_func(device=DEVICE.type):
+def test_pytorchs_own_cases(name, dtype, backend):
+    for case in pytorchs_entry_for(name).optim_inputs_func(device=DEVICE.type, dtype=dtype):
         runs = []
-        for cls, extra in ((torch.optim.RAdam, {"capturable": False}), (fastopt.RAdam, {"backend": backend})):
+        plain = {"capturable": False, "foreach": False}
+        for cls, extra in ((replaced_class(name), plain), (getattr(fastopt, name), {"backend": backend})):
             torch.manual_seed(0)
             param = torch.nn.Parameter(torch.randn(5, 3, dtype=dtype, device=DEVICE) / 100)
             optimizer = cls([param], **case.kwargs | extra)
@@ -111,12 +116,62 @@ def test_radam_on_pytorchs_own_cases(dtype, backend):
         assert_close(*runs)
 
 
+@FROM_PYTORCH
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_radam_raises_pytorchs_own_errors():
-    for case in pytorch_radam().optim_error_inputs_func(device="cpu", dtype=torch.float32):
+def test_pytorchs_own_errors(name):
+    for case in pytorchs_entry_for(name).optim_error_inputs_func(device="cpu", dtype=torch.float32):
         given = case.optimizer_error_input
+        if given.kwargs.get("foreach"):  # a limit of that path in PyTorch, where here the keyword changes nothing
+            continue
         with pytest.raises(case.error_type, match=case.error_regex):
-            fastopt.RAdam(parameters() if given.params is None else given.params, **given.kwargs)
+            getattr(fastopt, name)(parameters() if given.params is None else given.params, **given.kwargs)
+
+
+@FROM_PYTORCH
+def test_the_signature_and_the_groups_are_pytorchs(name):
+    ours, theirs = getattr(fastopt, name), replaced_class(name)
+    assert signature_of(ours)[: len(signature_of(theirs))] == signature_of(theirs)
+    assert ours(parameters()).state_dict()["param_groups"] == theirs(parameters()).state_dict()["param_groups"]
+
+
+def test_adamw_groups_may_differ_in_amsgrad_and_in_the_kind_of_decay(backend):
+    runs = []
+    for cls, extra in ((torch.optim.AdamW, {}), (fastopt.AdamW, {"backend": backend})):
+        params = parameters([(5,)] * 3)
+        own = [{"amsgrad": True}, {}, {"decoupled_weight_decay": False}]
+        groups = [{"params": [param]} | each for param, each in zip(params, own)]
+        optimizer = cls(groups, lr=0.1, betas=(0.5, 0.5), weight_decay=0.2, **extra)
+        for step in range(4):
+            train(optimizer, params, 1, step, scale=0.3**step)
+        runs.append((params, [{key: value.cpu() for key, value in optimizer.state[p].items()} for p in params]))
+    assert_close(*runs)
+
+
+def test_adamw_takes_adams_checkpoint_only_if_that_changes_no_decay():
+    params = parameters()
+    optimizer = fastopt.AdamW(params)
+    with pytest.raises(ValueError, match="L2 penalty"):
+        optimizer.load_state_dict(torch.optim.Adam(params, weight_decay=0.1).state_dict())
+    optimizer.load_state_dict(torch.optim.Adam(params, lr=0.5).state_dict())
+    assert optimizer.param_groups[0]["lr"] == 0.5 and optimizer.param_groups[0]["decoupled_weight_decay"]
+
+
+def test_cautions_mean_has_a_floor(backend):
+    """Of 4,000 elements, one has a gradient with its momentum's sign. Its step grows 1,000 times, not 4,000."""
+    param = torch.nn.Parameter(torch.ones(4000, device=DEVICE))
+    with pytest.warns(UserWarning, match="plain Adam"):
+        optimizer = fastopt.Lamb([param], lr=0, weight_decay=0, max_grad_norm=None, caution=True, backend=backend)
+        apply(optimizer, [param], [[torch.ones_like(param)]])
+    optimizer.param_groups[0]["lr"], param.grad = 1e-4, torch.full_like(param, -1e-3)
+    param.grad[0] = 1
+    optimizer.step()
+    assert_close(param[:2].detach().cpu(), torch.tensor([1 - 1e-4 * 1000, 1]))
+
+
+def test_radam_ignores_an_overflowed_second_moment_while_it_warms_up(backend):
+    ours, theirs = parameters([(7,)]), parameters([(7,)])
+    train(fastopt.RAdam(ours, lr=1e-25, backend=backend), ours, 2, scale=1e25)
+    assert_close(ours, train(torch.optim.RAdam(theirs, lr=1e-25), theirs, 2, scale=1e25))
 
 
 @pytest.mark.parametrize("betas", [(0.9, 0.9999), (0.0, 0.0), (0.5, 0.6)])
@@ -127,11 +182,13 @@ def test_radams_rectification_is_worked_out_in_float64(betas, backend):
     assert_close(ours, theirs)
 
 
-@pytest.mark.parametrize("name", ["RAdam", "Lamb", "NvLamb"])
+@pytest.mark.parametrize("name", ["RAdam", "AdamW", "Lamb", "NvLamb"])
 def test_a_run_moves_over_from_the_replaced_class(name, backend):
     theirs = parameters()
     if name == "RAdam":
         old = torch.optim.RAdam(theirs, lr=0.1, weight_decay=0.1, decoupled_weight_decay=True)
+    elif name == "AdamW":
+        old = torch.optim.AdamW(theirs, lr=0.1, betas=(0.5, 0.5), weight_decay=0.1, amsgrad=True)
     else:
         options = {"caution": True, "decoupled_decay": True, "corrected_weight_decay": True}
         old = pytest.importorskip("timm.optim").Lamb(theirs, lr=0.1, weight_decay=0.1, **options)
@@ -142,11 +199,12 @@ def test_a_run_moves_over_from_the_replaced_class(name, backend):
     assert_close(train(new, ours, 4, first=4), train(old, theirs, 4, first=4))
 
 
-def test_a_radam_run_can_move_back():
+@FROM_PYTORCH
+def test_a_run_can_move_back(name):
     ours = parameters()
-    new = fastopt.RAdam(ours, lr=0.1)
+    new = getattr(fastopt, name)(ours, lr=0.1)
     theirs = clones(train(new, ours, 4))
-    old = torch.optim.RAdam(theirs)
+    old = replaced_class(name)(theirs)
     old.load_state_dict(through_disk(new.state_dict()))
     assert_close(train(new, ours, 4, first=4), train(old, theirs, 4, first=4))
 

@@ -117,7 +117,7 @@ def test_dtypes_mix_in_one_optimizer(cls, backend):
     assert {optimizer.state[param][key].dtype for param in mixed for key in arrays_of(cls)} == {torch.float32}
 
 
-@pytest.mark.parametrize("name", ["RAdam", "Lamb"])
+@pytest.mark.parametrize("name", ["RAdam", "AdamW", "Lamb"])
 def test_float64_stays_float64(name):
     original = replaced_class(name)
     ours, theirs = parameters(dtype=torch.float64), parameters(dtype=torch.float64)

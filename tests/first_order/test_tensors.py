@@ -112,7 +112,7 @@ def test_a_parameter_listed_twice_is_updated_once(cls, backend):
     assert_close(train(optimizer, params, 2), expected)
 
 
-@pytest.mark.parametrize("name", ["RAdam", "Lamb"])
+@pytest.mark.parametrize("name", ["RAdam", "AdamW", "Lamb"])
 def test_parameters_that_share_memory_are_stepped_in_turn(name, backend):
     original = replaced_class(name)
     buffers = []

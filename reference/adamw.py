@@ -1,0 +1,34 @@
+"""AdamW (Loshchilov and Hutter, 2019), as `torch.optim.AdamW` computes it."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from fastopt.core.declarations import STEP, Algorithm, Decay, NonNegative, Rate, Slot
+from fastopt.reference.adam import MOMENTS, add_adam_direction
+
+
+class Config(NamedTuple):
+    lr: Rate
+    beta1: Decay
+    beta2: Decay
+    eps: NonNegative
+    weight_decay: NonNegative
+    decoupled_weight_decay: bool  # a group that turns it off gets Adam's L2 penalty, as in torch.optim
+    amsgrad: bool
+    maximize: bool
+
+
+def adamw(weight: Tensor, grad: Tensor, state: Any, c: Config) -> None:
+    if c.maximize:
+        grad = -grad
+    if c.weight_decay and c.decoupled_weight_decay:
+        weight.mul_(1 - c.lr * c.weight_decay)
+    elif c.weight_decay:
+        grad = grad.add(weight, alpha=c.weight_decay)
+    # m ← β₁m + (1 − β₁)g,  v ← β₂v + (1 − β₂)g²,  θ ← θ − lr · (m / c₁) / (√(v / c₂) + ε)
+    c1, c2 = 1 - c.beta1**state.step, 1 - c.beta2**state.step
+    add_adam_direction(weight, grad, state, c, -c.lr / c1, c2, amsgrad=c.amsgrad)
+
+
+ADAMW = Algorithm("adamw", Config, (STEP, *MOMENTS, Slot("max_exp_avg_sq", only_if="amsgrad")), adamw)
