@@ -2,11 +2,23 @@
 VENV ?= .venv
 PYTHON ?= python3
 RUN := $(VENV)/bin/python
+PYTEST := $(RUN) -m pytest -p no:benchmark
+SIMULATORS := tests/simulators
+ON_PTXSIM := PYTHONPATH=$(SIMULATORS) $(PYTEST) -p ptxsim.plugin
+ON_MOCK_GPUS := $(SIMULATORS)/cudasim/run --gpus 2
 
-.PHONY: test bench lint
+.PHONY: test simulate bench lint
 
 test: $(VENV)/.dev
-	$(RUN) -m pytest -n 2 -p no:benchmark
+	$(PYTEST) -n 2
+
+# Everything that can be checked of the kernels without a GPU. It needs Linux, gcc and a CUDA 13 build of PyTorch.
+simulate: $(VENV)/.dev
+	$(ON_PTXSIM) $(SIMULATORS)/ptxsim/selftest.py --noconftest
+	$(ON_MOCK_GPUS) $(PYTEST) $(SIMULATORS)/cudasim/selftest.py --noconftest
+	$(PYTEST) -n 2 tests/compiled
+	$(ON_PTXSIM) -n 2 -m kernel --ignore tests/stacks  # ranks interpret in their own processes
+	$(ON_MOCK_GPUS) --lag $(PYTEST) -n 2 tests/test_gpu.py tests/test_pretrained.py
 
 bench: $(VENV)/.bench
 	$(RUN) -m bench

@@ -12,11 +12,23 @@ from bench.counts import count, peak_bytes
 from tests.multi_task.support import build as build_method
 from tests.multi_task.support import losses_for
 from tests.second_order.support import EVERYTHING, batch, build, closure_for
-from tests.support import ALGORITHMS, DEVICE, SIMULATED, assert_same, each, give_gradients, parameters, train
+from tests.support import ALGORITHMS, DEVICE, SIMULATED, assert_same, each, give_gradients, parameters, takes, train
 
 pytestmark = pytest.mark.kernel
 needs_simulator = pytest.mark.skipif(not SIMULATED, reason="needs the ptxsim plugin, which counts bytes")
-LAUNCHES = {fastopt.Lamb: 7, fastopt.RAdam: 3, fastopt.RangerLars: 5}
+
+
+def launches_of(cls):
+    """The upload, the scalars and one sweep; and a further sweep with its sum for each kind of norm."""
+    return 3 + 2 * cls._algorithm.needs_norms + 2 * takes(cls, "max_grad_norm")
+
+
+def test_the_launch_counts_are_the_published_ones(launches):
+    published = {fastopt.AdamW: 3, fastopt.RAdam: 3, fastopt.RangerLars: 5, fastopt.Lamb: 7}
+    for cls, expected in published.items():
+        launches.clear()
+        train(cls(params := parameters(), backend="triton"), params, 1)
+        assert launches_of(cls) == 1 + len(launches) == expected
 
 
 @each(ALGORITHMS)
@@ -29,7 +41,7 @@ def test_a_step_is_a_few_launches_and_no_wait_or_copy(cls, layout):
         for param, group in zip(params, optimizer.param_groups):
             param.grad, group["lr"] = torch.ones_like(param), lr
         cost = count(optimizer.step)
-    assert (cost.launches, cost.reads) == (LAUNCHES[cls], 0)
+    assert (cost.launches, cost.reads) == (launches_of(cls), 0)
     assert peak_bytes(optimizer.step) < params[0].nbytes
 
 
@@ -96,6 +108,9 @@ def test_a_second_order_update_is_few_launches_and_waits_only_to_invert(shape, p
     ("cls", "options", "dtype", "expected"),
     [
         (fastopt.RAdam, {}, torch.float32, [28, 28]),
+        (fastopt.AdamW, {}, torch.float32, [28, 28]),
+        (fastopt.AdamW, {"amsgrad": True}, torch.float32, [36, 36]),
+        (fastopt.AdamW, {}, torch.bfloat16, [26, 26]),
         (fastopt.Lamb, {}, torch.float32, [44, 44]),
         (fastopt.Lamb, {"max_grad_norm": None}, torch.float32, [40, 40]),
         (fastopt.Lamb, {"caution": True}, torch.float32, [48, 48]),
@@ -115,7 +130,9 @@ def test_bytes_per_element_of_a_step(cls, options, dtype, expected):
         give_gradients(params, step)
         cost = measure(optimizer.step)
         assert target <= cost.bytes / sum(map(torch.numel, params)) <= 1.01 * target
-        assert cost.wide_share > 0.99 and cost.launches <= LAUNCHES[cls] and not cost.scalar_reads
+        assert cost.launches <= launches_of(cls) and not cost.scalar_reads
+        # Beside float32 state, 16-bit tensors move in 8-byte accesses, which test_machine_code.py holds them to.
+        assert cost.wide_share > (0.99 if dtype == torch.float32 else 0.6)
 
 
 @needs_simulator

@@ -4,12 +4,13 @@ import re
 import pytest
 
 from tests.support import ROOT
+from tests.worked_example import FILE_BLOCK, passes_with_lion
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [
     pytest.param(code, id=f"{page.stem}-{index}")
     for page in PAGES
-    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    for index, code in enumerate(re.findall(r"```python\n(.*?)```", FILE_BLOCK.sub("", page.read_text()), re.DOTALL))
 ]
 
 
@@ -19,6 +20,10 @@ def test_an_example_runs(code):
         if importlib.util.find_spec(package) is None:
             pytest.skip(f"needs {package}")
     exec(code, {})
+
+
+def test_the_shared_tests_take_up_the_worked_example(tmp_path):
+    assert passes_with_lion(tmp_path / "checkout", "tests/first_order", "-m", "not kernel") > 60
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,14 +1,41 @@
-"""What only a GPU can show."""
+"""What only `cuda` tensors can show. Without a GPU, `make simulate` runs it on a mock."""
+
+import contextlib
+from typing import get_type_hints
 
 import pytest
 import torch
 
 import fastopt
 from tests.multi_task.support import build, losses_for
-from tests.support import ALGORITHMS, assert_close, assert_same, clones, each, needs_gpu, parameters, train
+from tests.second_order.support import batch, closure_for, mlp
+from tests.second_order.support import build as build_second_order
+from tests.support import (
+    ALGORITHMS,
+    FIRST_ORDER,
+    assert_close,
+    assert_same,
+    clones,
+    each,
+    exact,
+    give_gradients,
+    needs_gpu,
+    parameters,
+    takes,
+    train,
+)
 
 pytestmark = [needs_gpu, pytest.mark.kernel]
 SHAPES = [(300, 70), (5,)]
+
+
+@contextlib.contextmanager
+def no_synchronisation():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 @each(ALGORITHMS)
@@ -55,11 +82,10 @@ def test_neither_backend_waits_for_the_device(cls):
             optimizer = cls(params, fused_amp=True, backend=backend)
         else:
             optimizer = build(cls, params, 2, backend=backend)
-        for mode in ("default", "error"):
+        for context in (contextlib.nullcontext, no_synchronisation):
             optimizer.zero_grad()
             losses = losses_for(params, [params, params])
-            torch.cuda.set_sync_debug_mode(mode)
-            try:
+            with context():
                 if cls in ALGORITHMS:
                     scaler.scale(losses[0]).backward()
                     scaler.step(optimizer)
@@ -67,17 +93,74 @@ def test_neither_backend_waits_for_the_device(cls):
                 else:
                     optimizer.backward(losses)
                     optimizer.merge()
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
         assert all(param.grad.isfinite().all() for param in params)
 
 
+@each(FIRST_ORDER)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_no_setting_makes_a_warm_step_synchronise(cls, dtype):
+    """One group has no decay, and so no trust ratio. The others have each flag turned the other way."""
+    flags = [name for name, kind in get_type_hints(cls._algorithm.config).items() if kind is bool and takes(cls, name)]
+    for backend in ("triton", "reference"):
+        params = parameters([(5,)] * (1 + len(flags)), dtype)
+        optimizer = cls([{"params": [param]} for param in params], weight_decay=0.1, backend=backend)
+        optimizer.param_groups[0]["weight_decay"] = 0.0
+        for group, flag in zip(optimizer.param_groups[1:], flags):
+            group[flag] = not group.get(flag)
+        before = [exact(optimizer, param).clone() for param in train(optimizer, params, 1)]
+        with no_synchronisation():
+            for _ in range(6):
+                optimizer.step()
+        assert not any(torch.equal(exact(optimizer, param), old) for param, old in zip(params, before))
+
+
+@pytest.mark.parametrize("cls", [fastopt.MetaBalance, fastopt.GradVac])
+@pytest.mark.parametrize("constants", [1, 2], ids=["the first", "all but the last"])
+def test_a_constant_loss_on_the_cpu_does_not_put_the_scale_there(cls, constants):
+    runs = []
+    for device, backend in (("cuda", "triton"), ("cpu", "reference")):
+        params = clones(param.to(device) for param in parameters(SHAPES))
+        scaler = torch.amp.GradScaler(device, init_scale=256.0)
+        method = build(cls, params, 3, scaler=scaler, backend=backend)
+        losses = losses_for(params, [[param.detach().cos() * k for param in params] for k in (1, -2, 3)])
+        method.backward([torch.zeros(())] * constants + losses[constants:])
+        method.merge()
+        scaler.step(torch.optim.SGD(params, lr=0.1))
+        scaler.update()
+        runs.append([param.cpu() for param in params])
+    assert_close(*runs)
+
+
+@pytest.mark.parametrize("cls", [fastopt.MetaBalance, fastopt.GradVac, fastopt.SecondOrderOptimizer])
+def test_a_first_merge_or_update_in_inference_mode_spoils_no_later_one(cls):
+    runs = []
+    for first_mode in (torch.inference_mode, torch.no_grad):
+        model = mlp().cpu()
+        is_second_order, params = cls is fastopt.SecondOrderOptimizer, list(model.parameters())
+        optimizer = build_second_order(model) if is_second_order else build(cls, params, 2)
+        model.cuda()
+        for step, mode in enumerate((first_mode, torch.no_grad, torch.no_grad)):
+            if is_second_order:
+                closure_for(optimizer, *batch(step))()
+            else:
+                optimizer.zero_grad()
+                optimizer.backward(list(model(batch(step)[0]).square().mean(0)[:2]))
+            with mode():
+                optimizer.step() if is_second_order else optimizer.merge()
+            optimizer.load_state_dict(optimizer.state_dict())
+        runs.append([params, [param.grad for param in params]])
+    assert_same(*runs)
+
+
 @each(ALGORITHMS)
-def test_a_captured_step_replays_around_eager_steps_and_loads(cls):
+@pytest.mark.parametrize("first_mode", [torch.no_grad, torch.inference_mode], ids=["no_grad", "inference_mode"])
+def test_a_captured_step_replays_around_eager_steps_and_loads(cls, first_mode):
     params = parameters(SHAPES)
     expected, rates = clones(params), [torch.tensor(0.1, device="cuda") for _ in range(2)]
     optimizer, plain = cls(params, lr=rates[0]), cls(expected, lr=rates[1])
-    train(optimizer, params, 1)
+    give_gradients(params, 0)
+    with first_mode():
+        optimizer.step()
     train(plain, expected, 1)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

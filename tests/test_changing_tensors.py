@@ -1,0 +1,153 @@
+"""Gradients that come and go, and tensors that move: the results are right, and the plan is not rebuilt."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+
+import fastopt
+from fastopt.core.optimizer import Optimizer
+from tests.multi_task.support import build, merged, statistics_of
+from tests.second_order.support import batch
+from tests.second_order.support import build as build_second_order
+from tests.support import (
+    ALGORITHMS,
+    DEVICE,
+    assert_close,
+    assert_same,
+    each,
+    give_gradients,
+    parameters,
+    randn,
+    replaced_class,
+    train,
+)
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """The optimizers that have made a plan, once for each time."""
+    made, make = [], Optimizer._make_plan
+    monkeypatch.setattr(Optimizer, "_make_plan", lambda self, *arguments: made.append(self) or make(self, *arguments))
+    return made
+
+
+def always_planning(optimizer):
+    optimizer._still_holds = lambda *_: False
+    optimizer._can_stay = lambda *_, **__: False
+    return optimizer
+
+
+@each(ALGORITHMS)
+def test_gradients_come_and_go_and_tensors_move_under_one_plan(cls, backend, plans):
+    runs = []
+    for wrap in (always_planning, lambda optimizer: optimizer):
+        params, draw = parameters([(2, 3), (3,), (5,)]), random.Random(0)
+        optimizer = wrap(cls(params, lr=0.1, weight_decay=0.1, backend=backend))
+        for step in range(6):
+            give_gradients(params, step)
+            for param in draw.sample(params, step % 4):
+                param.grad = None
+            if params[0].grad is not None and step % 2:
+                params[0].grad = params[0].grad.T.contiguous().T
+            moved = draw.choice(params)
+            moved.data = moved.data.clone()
+            optimizer.step()
+        runs.append([params, optimizer.state_dict()])
+    assert_same(*runs)
+    assert plans.count(optimizer) == 1
+
+
+@pytest.mark.parametrize("name", ["AdamW", "RAdam", "Lamb"])
+def test_parameters_that_take_turns_follow_the_replaced_class(name, backend):
+    runs = []
+    for cls, extra in ((replaced_class(name), {}), (getattr(fastopt, name), {"backend": backend})):
+        params = parameters([(3,)] * 4)
+        optimizer = cls(params, lr=0.1, weight_decay=0.1, **extra)
+        for step, reached in enumerate([(0,), (1,), (0, 2), (1,), (2,), (0, 1)]):
+            give_gradients(params, step)
+            for place, param in enumerate(params):
+                param.grad = param.grad if place in reached else None
+            optimizer.step()
+        runs.append(params)
+    assert_close(*runs)
+    assert len(optimizer.state) == 3
+
+
+@each(ALGORITHMS)
+@pytest.mark.parametrize("change", ["forgotten", "offloaded", "cast to float8", "expanded"])
+def test_a_parameter_without_a_gradient_is_left_alone_whatever_becomes_of_it(cls, change, backend):
+    params = parameters()
+    optimizer, idle = cls(params, backend=backend), params[1]
+    train(optimizer, params, 1)
+    idle.grad = None
+    if change == "forgotten":
+        del optimizer.state[idle]
+    elif change == "offloaded":
+        optimizer.state[idle] = {key: value.to("meta") for key, value in optimizer.state[idle].items()}
+    else:
+        idle.data = idle.data[:1].expand(5) if change == "expanded" else idle.data.to(torch.float8_e4m3fn)
+    state, before = dict(optimizer.state.get(idle, {})), idle.detach().float().clone()
+    train(optimizer, params[:1], 2)
+    assert list(map(id, optimizer.state.get(idle, {}).values())) == list(map(id, state.values()))
+    assert_same(idle.detach().float(), before)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Lamb"])
+def test_weights_that_come_to_share_memory_are_then_stepped_in_turn(name, backend):
+    runs = []
+    for cls, extra in ((replaced_class(name), {"foreach": False}), (getattr(fastopt, name), {"backend": backend})):
+        params, buffer = parameters([(8,), (8,)]), randn(12, seed=0)
+        optimizer = cls(params, lr=0.1, weight_decay=0.1, **extra)
+        train(optimizer, params, 1)
+        params[0].data, params[1].data = buffer[4:], buffer[:8]
+        train(optimizer, params, 2, 1)
+        runs.append(buffer)
+    assert_close(*runs)
+
+
+def test_state_that_comes_to_be_shared_is_set_apart(backend):
+    runs = []
+    for share in (torch.Tensor.clone, torch.Tensor.detach):
+        params = parameters([(8,), (8,)])
+        optimizer = fastopt.AdamW(params, backend=backend)
+        train(optimizer, params, 1)
+        optimizer.state[params[1]]["exp_avg"] = share(optimizer.state[params[0]]["exp_avg"])
+        runs.append(train(optimizer, params, 2, 1))
+    assert_same(*runs)
+
+
+@pytest.mark.parametrize("cls", [fastopt.MetaBalance, fastopt.GradVac])
+def test_tasks_may_reach_other_tensors_at_each_merge(cls, backend, plans):
+    """The last two parameters are not managed."""
+    runs = []
+    for wrap in (always_planning, lambda method: method):
+        params, draw, results = parameters([(4,)] * 5), random.Random(0), []
+        method = wrap(build(cls, params[:3], 3, backend=backend))
+        for step in range(8):
+            grads = [[randn(4, seed=draw.randrange(999)) for _ in params] for _ in range(3)]
+            for task in grads if step > 1 else ():
+                for place in draw.sample(range(5), 3):
+                    task[place] = None
+            results.append(merged(method, params, grads))
+        runs.append([results, statistics_of(method)])
+    assert_close(*runs)
+    assert plans.count(method) == 1
+
+
+@pytest.mark.parametrize("shape", ["Kron", "Diag"])
+def test_experts_may_take_turns_under_a_second_order_optimizer(shape, backend, plans):
+    runs = []
+    for wrap in (always_planning, lambda optimizer: optimizer):
+        torch.manual_seed(0)
+        experts = nn.ModuleList(nn.Linear(4, 3, bias=False) for _ in range(3)).to(DEVICE)
+        options = {"momentum": 0.5, "weight_decay": 0.1, "kl_clip": 1e-3, "inverse_interval": 3, "backend": backend}
+        optimizer = wrap(build_second_order(experts, shape=shape, **options))
+        for step, reached in enumerate([(0, 1, 2), (0,), (1, 2), (2,), (0, 1)]):
+            optimizer.zero_grad()
+            sum(experts[index](batch(step)[0]) for index in reached).square().mean().backward()
+            optimizer.step()
+        runs.append([list(experts.parameters()), optimizer.state_dict()["state"]])
+    assert_close(*runs)
+    assert plans.count(optimizer) == 1

@@ -1,0 +1,271 @@
+"""Each private API that `fastopt/compat` relies on. A failure here means that a new version has changed it."""
+
+import ast
+import math
+import types
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import fastopt
+from fastopt.compat import autograd, callers, ddp, dynamo, fsdp, fused_adam, grad_scaler, guards, modules, tensors
+from fastopt.compat import optimizer as hooks
+from tests.support import DEVICE, ROOT, assert_close, assert_same, parameters, train
+
+NAMEDTUPLE_METHODS = {"_fields", "_field_defaults", "_make", "_replace", "_asdict"}
+
+
+def test_no_private_name_of_another_package_is_used_outside_compat():
+    paths = [path for folder in ("fastopt", "kernels", "reference") for path in (ROOT / folder).rglob("*.py")]
+    trees = {path: list(ast.walk(ast.parse(path.read_text()))) for path in paths}
+    own, found = set(NAMEDTUPLE_METHODS), []
+    for node in (node for nodes in trees.values() for node in nodes):
+        if isinstance(node, ast.FunctionDef):
+            own.add(node.name)
+        elif isinstance(getattr(node, "ctx", None), ast.Store):
+            own.add(getattr(node, "attr", None) or getattr(node, "id", None))
+    for path, nodes in trees.items():
+        for node in nodes if path.parent.name != "compat" else ():
+            names = [node.attr] if isinstance(node, ast.Attribute) else []
+            if isinstance(node, ast.ImportFrom) and not node.module.startswith("fastopt"):
+                names = [*node.module.split("."), *(alias.name for alias in node.names)]
+            if isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("getattr", "hasattr"):
+                names = [str(getattr(node.args[1], "value", ""))]
+            found += [(path.name, name) for name in set(names) - own if name.startswith("_") and name[1] != "_"]
+    assert not found
+
+
+def test_a_guard_tells_every_form_apart_and_keeps_nothing_alive():
+    tensor = torch.ones(2, 2)
+    check, reference = guards.guard([tensor, torch.ones(3)]), torch.utils.weak.TensorWeakRef(tensor)
+    assert check(tensor.clone(), torch.zeros(3))
+    others = [tensor.T, tensor.half(), tensor[:1], tensor[None], tensor.to("meta"), tensor.to_sparse(), None]
+    others += [nn.Parameter(tensor), torch._neg_view(tensor), torch._efficientzerotensor(2, 2)]
+    assert not any(check(other, torch.zeros(3)) for other in others)
+    del tensor, others
+    assert reference() is None
+
+
+def test_the_fused_adam_pass_is_its_three_equations():
+    target, grad, m, v = (each.clone() for each in torch.rand(4, 37))
+    new_m, new_v = 0.8 * m + 0.2 * grad, 0.7 * v + 0.3 * grad**2
+    expected = target + 0.5 * new_m / (new_v.sqrt() + 0.1)
+    fused_adam.subtract_direction(target, grad, m, v, beta1=0.8, beta2=0.7, lr=-0.5, eps=0.1)
+    assert_close([target, m, v], [expected, new_m, new_v])
+    assert grad._version == 0
+
+
+def test_a_copy_of_many_tensors_never_mixes_dtypes_in_one_call():
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            calls.append([{tensor.dtype for tensor in each} for each in args[:2]])
+            return function(*args, **(kwargs or {}))
+
+    dtypes, calls = [torch.float32, torch.bfloat16, torch.float32, torch.float32], []
+    targets = [torch.zeros(2, dtype=dtype, device=DEVICE) for dtype in dtypes]
+    sources = [torch.full((2,), value, dtype=dtype, device=DEVICE) for value, dtype in enumerate(dtypes[::-1])]
+    with Watching():
+        tensors.copy_each(targets, sources)
+        tensors.copy_each([], [])
+    assert [target.tolist() for target in targets] == [[value] * 2 for value in range(4)]
+    assert [list(map(len, call)) for call in calls] == [[1, 1]] * 3
+
+
+def test_the_other_operations_on_tensors():
+    each = [torch.tensor([3.0, -4.0])]
+    tensors.add_each_(each, tensors.divide_each(tensors.add_each(each, each), 2))
+    assert tensors.norm_of_each(each, math.inf)[0] == 8
+    assert tensors.map_tensors(torch.Tensor.tolist, {"a": (each, "b")}) == {"a": ([[6, -8]], "b")}
+    assert tensors.is_zero_without_memory(torch._efficientzerotensor(2))
+    assert not tensors.is_zero_without_memory(torch.zeros(2))
+
+
+def test_a_function_stays_out_of_compiled_graphs():
+    torch.compiler.reset()
+    is_compiling = dynamo.never_compiled(lambda: torch.compiler.is_compiling())
+    assert torch.compile(lambda x: (x + 1, torch.compiler.is_compiling(), is_compiling()), backend="eager")(
+        torch.ones(1)
+    )[1:] == (True, False)
+
+
+def test_checkpoint_hooks_run_and_are_not_copied():
+    optimizer, events = torch.optim.SGD(parameters()), []
+    optimizer.register_state_dict_pre_hook(lambda _: events.append("saving"))
+    optimizer.register_state_dict_post_hook(lambda _, saved: saved | {"saved": True})
+    optimizer.register_load_state_dict_pre_hook(lambda _, saved: saved | {"loading": True})
+    optimizer.register_load_state_dict_post_hook(lambda _: events.append("loaded"))
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    hooks.load_with_hooks(optimizer, hooks.save_with_hooks(optimizer, dict), events.append)
+    assert events == ["saving", {"saved": True, "loading": True}, "loaded"]
+    assert not any("hook" in key or callable(value) for key, value in hooks.attributes_to_copy(optimizer).items())
+
+
+def test_a_survey_finds_leaves_checkpoints_and_what_those_hide():
+    x, outer, inner = (nn.Parameter(torch.ones(2)) for _ in range(3))
+
+    def region(h):
+        return checkpoint(lambda k: k * inner, h * outer, use_reentrant=True)
+
+    loss, reports = checkpoint(region, x * 2, use_reentrant=True).sum(), []
+    graph = autograd.survey([loss])
+    assert list(map(id, graph.leaves)) == [id(x)] and list(map(autograd.can_see_into, graph.checkpoints)) == [True]
+    with autograd.surveying_recomputations(graph.checkpoints, reports.append), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of the inner checkpoint's first pass, which has no gradients
+        loss.backward()
+    assert [list(map(id, report.leaves)) for report in reports] == [[id(outer)], [id(inner)]]
+    assert graph.checkpoints[0].run_function is region
+
+
+def test_a_survey_finds_the_outputs_of_a_compiled_region():
+    torch.compiler.reset()
+    outputs = torch.compile(lambda x: (x.sin(), x.cos()), backend="aot_eager")(nn.Parameter(torch.ones(2)))
+    assert [output for _, output in autograd.survey([outputs[1]]).compiled_outputs] == [1]
+
+
+def test_stacks_and_products_are_recognised():
+    x, scale = nn.Parameter(torch.ones(())), torch.tensor(2.0)
+    square = x * x
+    stack = torch.stack([square, torch.ones(())])
+    edge, constant = autograd.stacked_edges(stack)
+    assert (edge.node, constant, autograd.stacked_edges(square)) == (square.grad_fn, None, None)
+    assert all(map(autograd.derives_from_a_stack, [(stack / 2 + 1).double().view(2) * 2, torch.cat([stack, stack])]))
+    assert not autograd.derives_from_a_stack(square)
+    assert autograd.is_product_with(square * scale, scale) and not autograd.is_product_with(square, scale)
+
+
+def test_autograds_state_is_seen():
+    x, seen = nn.Parameter(torch.ones(())), []
+    x.register_hook(lambda _: seen.append(autograd.current_backward_pass()))
+    for _ in range(2):
+        (x * 2).backward()
+    assert autograd.current_backward_pass() is None and len(set(seen) - {None}) == 2
+    assert torch.func.vmap(lambda row: row * autograd.is_transforming())(torch.ones(1)) == 1
+    with torch.autograd.forward_ad.dual_level():
+        assert autograd.is_transforming()
+    assert not autograd.is_transforming()
+
+
+def test_private_parts_of_modules():
+    assert modules.padding_of(nn.Conv2d(1, 1, (2, 5), padding="same")) == [2, 2, 0, 1]
+    assert modules.is_batch_norm(nn.SyncBatchNorm(2)) and not modules.is_batch_norm(nn.InstanceNorm1d(2))
+    assert modules.is_constructed(nn.Tanh()) and not modules.is_constructed(nn.Tanh.__new__(nn.Tanh))
+
+
+def test_a_scalers_scale_and_records():
+    scaler, optimizer = torch.amp.GradScaler("cpu", init_scale=8.0), torch.optim.SGD([x := nn.Parameter(torch.ones(1))])
+    assert grad_scaler.scale_of(scaler) is None
+    assert grad_scaler.scale_for(scaler, [torch.ones(1, device="meta"), x]) == grad_scaler.scale_of(scaler) == 8
+    wrapper, x.grad = types.SimpleNamespace(param_groups=optimizer.param_groups), torch.tensor([8.0])
+    scaler.unscale_(wrapper)
+    grad_scaler.hand_over(scaler, wrapper, optimizer)
+    with pytest.raises(RuntimeError, match="already been called"):
+        scaler.unscale_(optimizer)
+    grad_scaler.undo_unscale(scaler, optimizer, [x.grad])
+    grad_scaler.update(scaler, optimizer, overflow=torch.tensor(True))
+    assert (x.grad, scaler.get_scale()) == (8, 4)
+
+
+def test_a_scaler_leaves_scaling_to_an_optimizer_that_asks():
+    scaler, optimizer = torch.amp.GradScaler("cpu", init_scale=8.0), torch.optim.SGD([x := nn.Parameter(torch.ones(1))])
+    grad_scaler.leave_scaling_to(optimizer, True)
+    optimizer.step = lambda: grad_scaler.scale_and_overflow(optimizer)
+    scaler.scale(x.sum()).backward()
+    assert scaler.step(optimizer) == (8, 0)
+
+
+@pytest.mark.parametrize("route", ["at a later step", "through a wrapper"])
+def test_a_scaler_that_steps_a_second_order_optimizer_is_noticed(route):
+    model, scaler = nn.Linear(2, 2), torch.amp.GradScaler("cpu")
+    stepped = optimizer = fastopt.SecondOrderOptimizer(model, "Cov", {"Linear": "Diag"}, {})
+    scaler.scale(model(torch.ones(3, 2)).mean()).backward()
+    if route == "at a later step":
+        optimizer.step()
+    else:
+        stepped = types.SimpleNamespace(param_groups=optimizer.param_groups, step=optimizer.step)
+    with pytest.raises(RuntimeError, match="Pass scaler="):
+        scaler.step(stepped)
+
+
+def test_no_warm_step_walks_the_stack(monkeypatch):
+    model = nn.Linear(2, 2)
+    params = list(model.parameters())
+    first_order, second_order = fastopt.Lamb(params), fastopt.SecondOrderOptimizer(model, "Cov", {}, {"damping": 1.0})
+    method = fastopt.GradVac(first_order, 2)
+    for _ in range(2):
+        before = model.weight.detach().clone()
+        method.step(lambda: method.backward(model(torch.ones(3, 2)).mean(0)))
+        second_order.step(lambda: model(torch.ones(3, 2)).mean().backward())
+        monkeypatch.setattr(callers, "calling_object", None)
+    assert not torch.equal(model.weight, before)
+
+
+def test_accelerate_is_noticed_as_it_prepares_an_optimizer():
+    accelerate, seen = pytest.importorskip("accelerate"), []
+    optimizer = torch.optim.SGD(parameters())
+    optimizer.register_state_dict_pre_hook(lambda _: seen.append(callers.is_being_prepared()))
+    accelerate.Accelerator().prepare_optimizer(optimizer).state_dict()
+    assert seen == [True, False]
+
+
+def test_timms_registry_takes_a_class():
+    timm = pytest.importorskip("timm.optim")
+    fastopt.register_with_timm()
+    ours, direct = parameters(), parameters()
+    optimizer = timm.create_optimizer_v2(ours, "fastadamw", lr=0.1, eps=0.5)
+    assert_same(train(optimizer, ours, 1), train(fastopt.AdamW(direct, lr=0.1, eps=0.5, weight_decay=0), direct, 1))
+
+
+def check_ddp():
+    from torch.distributed._composable import replicate
+
+    model, seen = nn.Linear(2, 2), []
+    model.register_forward_hook(lambda *_: seen.append(ddp.running()))
+    wrapper = nn.parallel.DistributedDataParallel(model)
+    with wrapper.no_sync():
+        wrapper(torch.ones(2))
+    assert not ddp.will_reduce_gradients(wrapper)
+    wrapper(torch.ones(2)).sum().backward()
+    model(torch.ones(2))
+    assert ddp.will_reduce_gradients(wrapper) and seen == [wrapper, wrapper, None]
+    assert not ddp.reducing_in_python(model.parameters())
+
+    composed = replicate(nn.Sequential(nn.Linear(2, 2)))
+    composed[0].register_forward_hook(lambda *_: seen.append(ddp.running()))
+    composed(torch.ones(2))
+    assert seen[-1].process_group.size() == 2
+    with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
+        wrapper = nn.parallel.DistributedDataParallel(nn.Linear(2, 2, bias=False))
+    assert ddp.reducing_in_python(wrapper.parameters()) == [wrapper]
+
+
+def check_fsdp_and_zero():
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    from tests.stacks.support import sharded
+
+    model = sharded(nn.Linear(2, 2), [])
+    assert fsdp.is_fully_sharded(model) and not fsdp.defers_gradient_sync(model)
+    model.set_requires_gradient_sync(False)
+    assert fsdp.defers_gradient_sync(model) and not fsdp.is_fully_sharded(nn.Tanh())
+    for original in (False, True):
+        flat = FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu"), use_orig_params=original)
+        assert all(map(fsdp.is_flattened, flat.parameters())) and not fsdp.is_flattened(model.weight)
+
+    def build(params, **options):
+        groups.append(callers.zero_group())
+        return torch.optim.SGD(params, **options)
+
+    groups = []
+    ZeroRedundancyOptimizer(nn.Linear(2, 2).parameters(), build, lr=0.1)
+    assert groups == [dist.group.WORLD] and callers.zero_group() is None
+
+
+@pytest.mark.parametrize("check", [check_ddp, check_fsdp_and_zero])
+def test_the_distributed_wrappers(check, ranks):
+    ranks(2, check)

@@ -1,0 +1,67 @@
+"""Real training steps of pretrained models on `cuda` tensors: the kernels beside the reference.
+
+Without a GPU, `make simulate` runs this on a mock, which checks values and says nothing of speed.
+"""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import fastopt
+from tests.support import DEVICE, clones, each, exact, needs_gpu
+
+pytestmark = [needs_gpu, pytest.mark.kernel]
+STEPS = 2
+TEXT = "An optimizer's step does almost no arithmetic, so its time is that of the bytes which it moves."
+
+
+def downloaded(load):
+    try:
+        return load()
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+
+
+def distilgpt2():
+    transformers, name = pytest.importorskip("transformers"), "distilbert/distilgpt2"
+    options = {"dtype": torch.bfloat16, "attn_implementation": "eager"}  # the mock has no fused attention
+    model = downloaded(lambda: transformers.AutoModelForCausalLM.from_pretrained(name, **options))
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids.to(DEVICE)
+    return model.to(DEVICE), lambda: model(tokens, labels=tokens).loss
+
+
+def resnet18():
+    timm = pytest.importorskip("timm")
+    model = downloaded(lambda: timm.create_model("resnet18.a1_in1k", pretrained=True))
+    images, labels = torch.randn(4, 3, 64, 64).to(DEVICE), torch.arange(4, device=DEVICE)
+    return model.to(DEVICE, memory_format=torch.channels_last), lambda: F.cross_entropy(model(images), labels)
+
+
+@each([fastopt.Lamb, fastopt.AdamW])
+@pytest.mark.parametrize("build", [resnet18, distilgpt2])
+def test_a_pretrained_model_trains_as_it_does_on_the_reference(build, cls, record_property):
+    model, loss_of = build()
+    params, lr = list(model.parameters()), 1e-3 if cls is fastopt.Lamb else 1e-4
+    start, twins = clones(params), clones(params)
+    optimizer, reference = cls(params, lr=lr, backend="triton"), cls(twins, lr=lr, backend="reference")
+    losses = []
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        losses.append(loss := loss_of())
+        loss.backward()
+        for param, twin in zip(params, twins):
+            twin.grad = param.grad
+        optimizer.step()
+        reference.step()
+    losses = [loss.item() for loss in (*losses, loss_of())]
+    assert losses == sorted(losses, reverse=True) and losses[-1] < 0.98 * losses[0]
+
+    worst = 0.0
+    for param, twin, first in zip(params, twins, start):
+        ours, theirs = exact(optimizer, param), exact(reference, twin)
+        # Each step may round a weight the other way, by one float32 spacing.
+        allowed = STEPS * 2**-23 * theirs.abs() + 1e-5 * (theirs - first).abs().max()
+        assert ((ours - theirs).abs() <= allowed).all()
+        worst = max(worst, ((ours - theirs).norm() / (theirs - first).norm()).item())
+    record_property("losses", losses)
+    record_property("difference over distance moved", worst)
