@@ -7,7 +7,7 @@ SIMULATORS := tests/simulators
 ON_PTXSIM := PYTHONPATH=$(SIMULATORS) $(PYTEST) -p ptxsim.plugin
 ON_MOCK_GPUS := $(SIMULATORS)/cudasim/run --gpus 2
 
-.PHONY: test simulate bench lint
+.PHONY: test simulate bench gpu-check lint
 
 test: $(VENV)/.dev
 	$(PYTEST) -n 2
@@ -19,9 +19,14 @@ simulate: $(VENV)/.dev
 	$(PYTEST) -n 2 tests/compiled
 	$(ON_PTXSIM) -n 2 -m kernel --ignore tests/stacks  # ranks interpret in their own processes
 	$(ON_MOCK_GPUS) --lag $(PYTEST) -n 2 tests/test_gpu.py tests/test_pretrained.py
+	$(ON_MOCK_GPUS) $(PYTEST) tests/stacks/test_gpus.py
 
 bench: $(VENV)/.bench
 	$(RUN) -m bench
+
+# It installs nothing, so that it needs no network. Without a virtual environment it uses $(PYTHON).
+gpu-check:
+	$(or $(wildcard $(RUN)),$(PYTHON)) -m bench.gpu_check
 
 lint: $(VENV)/.dev
 	$(RUN) -m ruff check .

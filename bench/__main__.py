@@ -17,10 +17,10 @@ import pytest
 import torch
 
 import fastopt
-from bench import first_step, publish, report, standin, timing, workloads
+from bench import first_step, publish, report, standin, targets, timing, workloads
 
 SUITES = ["step", "host", "size", "merge", "training", "memory"]
-GPU_SECONDS = 420  # after which no further contender is started
+GPU_SECONDS = 420
 PACKAGES = ("torch", "triton", "timm", "torchjd", "torch-optimi", "apex", "deepspeed")
 
 
@@ -29,6 +29,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--only", nargs="+", choices=SUITES, help="run and replace only these suites' results")
     parser.add_argument("--tune", action="store_true", help="sweep chunk size and warps, and print the best")
     parser.add_argument("--quick", action="store_true", help="use tiny tensors, to exercise the benchmark itself")
+    parser.add_argument("--seconds", type=float, help=f"start no contender after this (on a GPU: {GPU_SECONDS})")
     parser.add_argument("--json", type=Path, help="where to save the results (default: results/DEVICE.json)")
     parser.add_argument("--publish", type=Path, metavar="JSON", help="only write saved results into the docs")
     return parser.parse_args()
@@ -45,12 +46,18 @@ def _machine(device: torch.device, quick: bool) -> dict:
     versions = {"Python": platform.python_version(), "fastopt": fastopt.__version__}
     versions |= {package: installed[package] for package in PACKAGES if package in installed}
     bandwidth = timing.copy_bandwidth(device, 2**20 if quick else 2**30)
-    return {"device": device.type, "name": name, "versions": versions, "copy_bandwidth": round(bandwidth)}
+    return {
+        "device": device.type,
+        "name": name,
+        "versions": versions,
+        "copy_bandwidth": round(bandwidth),
+        "quick": quick,
+    }
 
 
 def _summary(results: report.Results, suites: list[str]) -> str:
     sections = [report.first_steps(results)] if "first_step" in results else []
-    sections += [report.targets(results), report.machine(results)]
+    sections += [targets.verdicts(results), report.losses(results), report.machine(results)]
     sections.append(report.costs(results, [suite for suite in suites if suite != "size" or len(suites) == 1]))
     if suites == ["tune"]:
         sections.append(f"{report.best_tunings(results)}\n\nThe constants are in kernels/tuning.py.")
@@ -65,8 +72,7 @@ def _summary(results: report.Results, suites: list[str]) -> str:
 def main() -> int:
     arguments, start = _arguments(), time.monotonic()
     if arguments.publish:
-        publish.publish(json.loads(arguments.publish.read_text()))
-        return 0
+        return publish.publish(json.loads(arguments.publish.read_text()))
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     has_triton = importlib.util.find_spec("triton") is not None
     suites = ["tune"] if arguments.tune else arguments.only or SUITES
@@ -81,19 +87,21 @@ def main() -> int:
         print("\nTiming the first steps' compilation", flush=True)
         results["first_step"] = first_step.measure()
 
-    deadline = start + GPU_SECONDS if device.type == "cuda" else math.inf
-    session = timing.Session(workloads.select(device, suites, arguments.quick), device, deadline)
+    path = arguments.json or Path("results", f"{'tune' if arguments.tune else device.type}.json")
+    earlier = json.loads(path.read_text()) if arguments.only and path.exists() else {}
+    kept = []
+    if all(earlier.get("machine", {}).get(key) == results["machine"][key] for key in ("name", "versions", "quick")):
+        results, kept = earlier | results, [record for record in earlier["records"] if record["suite"] not in suites]
+
+    def save(records: list[dict]) -> None:
+        results["records"] = kept + records
+        report.save(results, path)
+
+    deadline = start + (arguments.seconds or (GPU_SECONDS if device.type == "cuda" else math.inf))
+    session = timing.Session(workloads.select(device, suites, arguments.quick), device, deadline, save)
     options = "-qq -s --benchmark-quiet --disable-warnings -p no:cacheprovider -o addopts= -p pytest_benchmark.plugin"
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     code = pytest.main([str(Path(__file__).with_name("turns.py")), *options.split()], plugins=[session])
-    results["records"] = session.records
-    path = arguments.json or Path("results", f"{'tune' if arguments.tune else device.type}.json")
-    earlier = json.loads(path.read_text()) if arguments.only and path.exists() else {}
-    if all(earlier.get("machine", {}).get(key) == results["machine"][key] for key in ("name", "versions")):
-        kept = [record for record in earlier["records"] if record["suite"] not in suites]
-        results = earlier | results | {"records": kept + session.records}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(results, indent=1) + "\n")
     print(f"\nSaved {path} after {time.monotonic() - start:.0f} s.\n\n{_summary(results, suites)}")
     ours = [record for record in session.records if "fastopt" in record["name"] or record["name"].endswith("step")]
     return int(code or any(record.get("note", "").startswith("failed") for record in ours))

@@ -19,7 +19,7 @@ def _main() -> None:
     import torch
 
     import fastopt
-    from bench import standin
+    from bench import standin, workloads
 
     if not torch.cuda.is_available():
         standin.install()
@@ -27,9 +27,7 @@ def _main() -> None:
     params, triton = list(model.parameters()), {"backend": "triton"}
     vaccine = fastopt.GradVac(torch.optim.SGD(params), 4, **triton)
     steps = {
-        "LAMB": fastopt.Lamb(params, **triton).step,
-        "RAdam": fastopt.RAdam(params, **triton).step,
-        "RangerLars": fastopt.RangerLars(params, **triton).step,
+        **{name: cls(params, **triton).step for name, cls in workloads.ALGORITHMS.items()},
         "second order": fastopt.SecondOrderOptimizer(model, "Cov", {"Linear": "Diag"}, {}, **triton).step,
         "GradVac, 4 tasks": vaccine.merge,
     }

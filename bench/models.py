@@ -1,4 +1,4 @@
-"""The parameter shapes of ResNet-50 and GPT-2, and the CIFAR form of ResNet-18."""
+"""The parameter shapes of ResNet-50, GPT-2 and LoRA adapters, and the CIFAR form of ResNet-18."""
 
 from torch import Tensor, nn
 
@@ -26,7 +26,13 @@ def gpt2() -> Shapes:
     return [(50257, 768), (1024, 768), *(norm + attention + norm + feed_forward) * 12, *norm]
 
 
-MODELS = {"ResNet-50": resnet50, "GPT-2": gpt2}
+def lora(rank: int = 8) -> Shapes:
+    """Adapters on the seven projections in each layer of a 7-billion-parameter Llama: many tensors, all small."""
+    projections = [(4096, 4096)] * 4 + [(4096, 11008)] * 2 + [(11008, 4096)]
+    return [shape for inputs, outputs in projections * 32 for shape in ((rank, inputs), (outputs, rank))]
+
+
+MODELS = {"ResNet-50": resnet50, "GPT-2": gpt2, "LoRA": lora}
 
 
 def _normalised(inputs: int, outputs: int, size: int, stride: int) -> nn.Sequential:

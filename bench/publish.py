@@ -1,9 +1,11 @@
 """Writing a results file into the docs: the tables between `<!-- bench: NAME -->` marks, and the plots."""
 
 import re
+import sys
 from pathlib import Path
 
-from bench import report
+from bench import report, targets
+from bench.workloads import ONE_GROUP
 
 ROOT = Path(__file__).parent.parent
 PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md")
@@ -11,7 +13,9 @@ _BLOCK = re.compile(r"(<!-- bench: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _TABLES = {
     "machine": report.machine,
     "headline": report.headline,
-    "targets": report.targets,
+    "targets": targets.verdicts,
+    "losses": report.losses,
+    "checks": report.checks,
     "first step": report.first_steps,
 }
 
@@ -20,7 +24,7 @@ def filled(page: str, results: report.Results) -> str:
     def block(match: re.Match) -> str:
         name = match[2]
         body = _TABLES[name](results) if name in _TABLES else report.costs(results, [name])
-        return f"{match[1]}{body}\n{match[3]}"
+        return match[1] + (f"{body}\n" if body else "") + match[3]
 
     return _BLOCK.sub(block, page)
 
@@ -28,26 +32,34 @@ def filled(page: str, results: report.Results) -> str:
 def _plot(records: list[dict], key: str, labels: tuple[str, str, str], path: Path) -> None:
     from matplotlib.figure import Figure
 
+    if not any("ms" in record for record in records):
+        return  # the last plot stays, and its title names its machine
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    colours = {"LAMB": "tab:blue", "RAdam": "tab:orange", "RangerLars": "tab:green", "AdamW": "tab:gray"}
+    colours = {"LAMB": "tab:blue", "RAdam": "tab:orange", "RangerLars": "tab:green", "AdamW": "tab:red"}
     for algorithm, name in dict.fromkeys((r["algorithm"], r["name"]) for r in records if "ms" in r):
-        points = [(r[key], r["ms"]) for r in records if (r["algorithm"], r["name"]) == (algorithm, name)]
+        points = [(r[key], r["ms"]) for r in records if (r["algorithm"], r["name"]) == (algorithm, name) and "ms" in r]
         style = "o-" if "fastopt" in name else "s--"
-        axes.loglog(*zip(*points), style, color=colours[algorithm], label=f"{algorithm}, {name}")
+        axes.loglog(*zip(*points), style, color=colours.get(algorithm), label=f"{algorithm}, {name}")
     axes.set(title=labels[0], xlabel=labels[1], ylabel=labels[2])
     axes.grid(alpha=0.3)
     axes.legend(frameon=False)
     figure.savefig(path, dpi=110)
 
 
-def publish(results: report.Results) -> None:
+def publish(results: report.Results) -> int:
+    """Returns an exit status. What a run that was cut short lacks is shown as not measured."""
+    if report.is_mock(results):
+        print("These results are from a mock GPU, whose times mean nothing. Nothing was published.", file=sys.stderr)
+        return 1
+    report.save(results, ROOT / "docs" / "results.json")
     for page in PAGES:
         page.write_text(filled(page.read_text(), results))
     images, name = ROOT / "docs" / "images", results["machine"]["name"]
     images.mkdir(exist_ok=True)
     host = "Step on one-element tensors" if report.on_gpu(results) else "Host time, with launches doing nothing"
     labels = (f"{host}\n{name}", "tensors", "ms per step (measured)")
-    _plot(report.find(results, "host", layerwise=False), "tensors", labels, images / "tensors.png")
+    _plot(report.find(results, "host", change=ONE_GROUP), "tensors", labels, images / "tensors.png")
     labels = (f"Step time on 161 tensors\n{name}", "elements", "ms per step (measured)")
     _plot(report.find(results, "size"), "elements", labels, images / "size.png")
+    return 0

@@ -1,15 +1,28 @@
 """Tables made from a run's results. They are Markdown, so that the terminal and the docs show the same."""
 
-from collections.abc import Iterator
-from itertools import pairwise
+import json
+from pathlib import Path
 from typing import Any
 
-from bench.workloads import KERNELS, REFERENCE, YARDSTICK
+from bench.workloads import ALGORITHMS, KERNELS, REFERENCE, REPLAYED
 
 Results = dict[str, Any]
+NOT_MEASURED = "This run did not measure it."
+
+
+def save(results: Results, path: Path) -> None:
+    """Whole or not at all, with a line for each record."""
+    parts = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in results.items() if key != "records"]
+    records = ",\n".join(map(json.dumps, results["records"]))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    partial.write_text("{" + ",\n".join([*parts, f'"records": [\n{records}\n]']) + "}\n")
+    partial.replace(path)
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
+    if not rows:
+        return NOT_MEASURED
     used = [column for column in range(len(header)) if any(row[column] for row in rows)]
     lines = [[row[column] for column in used] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines)]
@@ -25,10 +38,15 @@ def on_gpu(results: Results) -> bool:
     return results["machine"]["device"] == "cuda"
 
 
+def is_mock(results: Results) -> bool:
+    return "mock" in results["machine"]["name"].lower()
+
+
 def machine(results: Results) -> str:
     facts = results["machine"]
     versions = ", ".join(f"{name} {version}" for name, version in facts["versions"].items())
-    return f"{facts['name']}; {versions}. Copy bandwidth {facts['copy_bandwidth'] / 1e9:,.0f} GB/s, measured."
+    warning = " Tensors were tiny, so its times measure nothing." if facts.get("quick") else ""
+    return f"{facts['name']}; {versions}. Copy bandwidth {facts['copy_bandwidth'] / 1e9:,.0f} GB/s, measured.{warning}"
 
 
 def find(results: Results, suite: str, **wanted: Any) -> list[dict[str, Any]]:
@@ -62,67 +80,31 @@ def costs(results: Results, suites: list[str]) -> str:
     return table([*header, "launches (count)", "peak extra MB"], rows)
 
 
-def _best(results: Results, suite: str, workload: str, algorithm: str, *prefixes: str) -> float | None:
-    records = find(results, suite, workload=workload, algorithm=algorithm)
-    return min((r["ms"] for r in records if "ms" in r and r["name"].startswith(prefixes)), default=None)
+def losses(results: Results) -> str:
+    """Every workload on which a peer is faster. A graph replay is compared only with another."""
+    rows = []
+    for suite in ("step", "host", "size", "merge"):
+        races: dict[tuple, list[dict[str, Any]]] = {}
+        for record in find(results, suite):
+            if "ms" in record:
+                key = (record["workload"], record["algorithm"], record["name"].endswith(REPLAYED))
+                races.setdefault(key, []).append(record)
+        for (workload, algorithm, _), records in races.items():
+            ours = [record["ms"] for record in records if record["name"].startswith("fastopt")]
+            best = min(records, key=lambda record: record["ms"])
+            if ours and best["ms"] < min(ours):
+                rows.append([suite, workload, algorithm, best["name"], f"{min(ours) / best['ms']:.2f}"])
+    return table(["suite", "workload", "algorithm", "faster peer", "fastopt's time over its"], rows) if rows else ""
 
 
-def _ratio(numerator: float | None, denominator: float | None) -> float | None:
-    return numerator / denominator if numerator and denominator else None
-
-
-def _ratios(results: Results) -> Iterator[tuple[str, float | None, float, bool]]:
-    """Each target's name, measured ratio and bound, and whether that is an upper bound."""
-    algorithms, resnet, gpt2 = ("LAMB", "RAdam", "RangerLars"), "ResNet-50, float32", "GPT-2, float32"
-    for groups, bound in (("one group", 0.75), ("a group each", 0.5)):
-        for workload in (f"161 tensors, {groups}", f"1,610 tensors, {groups}"):
-            slowest = max(_best(results, "host", workload, name, KERNELS) or 0 for name in algorithms)
-            ratio = _ratio(slowest, _best(results, "host", workload, "AdamW", YARDSTICK))
-            yield (f"Host time of the slowest first-order step over fused AdamW's; {workload}", ratio, bound, True)
-    merging = (_best(results, "host", "161 tensors, 4 tasks", "GradVac", name) for name in (KERNELS, "TorchJD"))
-    yield "Host time of `merge()` over TorchJD's; 161 tensors, 4 tasks", _ratio(*merging), 0.5, True
-
-    if not on_gpu(results):
-        lamb, radam, ranger = (_best(results, "step", resnet, name, REFERENCE) for name in algorithms)
-        timm, torch = (_best(results, "step", resnet, "LAMB", "timm"), _best(results, "step", resnet, "RAdam", "torch"))
-        yield "CPU step of LAMB over timm's faster path; ResNet-50", _ratio(lamb, timm), 0.85, True
-        yield "CPU step of RAdam over `torch.optim`'s faster path; ResNet-50", _ratio(radam, torch), 0.7, True
-        yield "CPU step of RangerLars over LAMB's; ResNet-50", _ratio(ranger, lamb), 1.15, True
-
-    for suite, what, filters in (("host", "tensors", {"layerwise": False}), ("size", "elements", {})):
-        series = [
-            [r for r in find(results, suite, algorithm=a, **filters) if "fastopt" in r["name"]] for a in algorithms
-        ]
-        for key, cost in (("ms", "Time"), ("peak_bytes", "Extra memory")):
-            growth = [_ratio(b.get(key), a.get(key)) or 0 for each in series for a, b in pairwise(each)]
-            yield f"{cost} at ten times the {what}, at worst", max(growth, default=0) or None, 12, True
-
-    times = {record["name"].split()[0]: record.get("ms") for record in find(results, "training")}
-    if times and all(times.values()):
-        mean = 0.9 * times["plain"] + 0.09 * times["capturing"] + 0.01 * times["inverting"]
-        yield ("K-FAC's mean training step over SGD's; intervals 10 and 100", mean / times["torch.optim"], 1.6, True)
-
-    if on_gpu(results):
-        for record in find(results, "step", workload=gpt2, name=KERNELS):
-            name, ms = record["algorithm"], record.get("ms")
-            share = ms and record["bytes_moved"] / (ms / 1e3) / results["machine"]["copy_bandwidth"]
-            yield f"{name}'s share of copy bandwidth; GPT-2", share, 0.9, False
-            peer = _best(results, "step", gpt2, name, "timm", "torch", "optimi", "DeepSpeed")
-            yield f"{name}'s speed over the fastest peer but apex; GPT-2", _ratio(peer, ms), 1, False
-        apex = (_best(results, "step", gpt2, "LAMB", name) for name in ("apex", KERNELS))
-        yield "LAMB's speed over apex's; GPT-2", _ratio(*apex), 1.2, False
-
-
-def targets(results: Results) -> str:
-    rows = [
-        [name, f"{ratio:.2f}", f"{'≤' if upper else '≥'} {bound}", "met" if (ratio <= bound) == upper else "missed"]
-        for name, ratio, bound, upper in _ratios(results)
-        if ratio is not None
-    ]
-    return table(["ratio of medians", "measured", "target", "verdict"], rows) if rows else ""
+def checks(results: Results) -> str:
+    rows = [[name, each["outcome"], f"{each['seconds']:.0f}"] for name, each in results.get("checks", {}).items()]
+    return table(["check", "outcome", "seconds"], rows) if rows else ""
 
 
 def first_steps(results: Results) -> str:
+    if "first_step" not in results:
+        return NOT_MEASURED
     cold, cached = results["first_step"]["cold"], results["first_step"]["cached"]
     rows = [[name, f"{cold[name]:.1f}", f"{cached[name]:.2f}"] for name in cold]
     return table(["first step, in this order", "seconds, cold", "seconds, cached"], rows)
@@ -138,13 +120,14 @@ def best_tunings(results: Results) -> str:
 def headline(results: Results) -> str:
     """For the README: fastopt beside its fastest peer, on ResNet-50."""
     rows, ours = [], KERNELS if on_gpu(results) else REFERENCE
-    cases = [("step", "ResNet-50, float32", name) for name in ("LAMB", "RAdam", "RangerLars")]
+    cases = [("step", "ResNet-50, float32", name) for name in ALGORITHMS]
     for suite, workload, algorithm in [*cases, ("merge", "ResNet-50, 4 tasks", "GradVac")]:
         records = {r["name"]: r for r in find(results, suite, workload=workload, algorithm=algorithm)}
-        peers = [r for name, r in records.items() if "fastopt" not in name and "ms" in r]
+        peers = [r for name, r in records.items() if "fastopt" not in name and REPLAYED not in name and "ms" in r]
         peer = min(peers, key=lambda record: record["ms"], default={})
         label = f"{algorithm}, 4 tasks" if suite == "merge" else algorithm
-        own = [str(records[KERNELS]["launches"]), _figure(records[ours]["ms"])]
-        rows.append([label, *own, peer.get("name", "none"), _figure(peer.get("ms"))])
+        if "ms" in records.get(ours, {}):
+            own = [str(records[KERNELS].get("launches", "")), _figure(records[ours]["ms"])]
+            rows.append([label, *own, peer.get("name", "none"), _figure(peer.get("ms"))])
     unit = "ms" if on_gpu(results) else "CPU ms"
     return table(["on ResNet-50", "kernel launches (count)", f"fastopt, {unit}", "fastest peer", f"peer, {unit}"], rows)

@@ -11,7 +11,9 @@ import pytest
 import torch
 
 from bench import counts
-from bench.workloads import Contender, Runner, Workload
+from bench.workloads import REPLAYED, Contender, Runner, Workload
+
+ROUNDS = 5  # a contender's turns fall into this many rounds, whose medians show whether a figure repeats
 
 
 class Clock:
@@ -63,13 +65,17 @@ class _Entry:
     record: dict[str, Any]
     runner: Runner | None = None
     wall: list[float] = field(default_factory=list)
-    clocked: list[float] = field(default_factory=list)
+    turns: list[list[float]] = field(default_factory=list)  # seconds by the clock
 
 
 class Session:
     """Gives each contender of a workload a turn, again and again, and keeps the medians."""
 
-    def __init__(self, workloads: list[Workload], device: torch.device, deadline: float) -> None:
+    def __init__(
+        self, workloads: list[Workload], device: torch.device, deadline: float, save: Callable[[list[dict]], None]
+    ) -> None:
+        """`save` gets all records after each workload, so that a run which is cut short loses little."""
+        self.save = save
         self.workloads, self.clock, self.deadline = workloads, Clock(device), deadline
         self.records: list[dict[str, Any]] = []
         self._current: Workload | None = None
@@ -97,7 +103,7 @@ class Session:
                 f"\n[{self.workloads.index(workload) + 1}/{len(self.workloads)}] {workload.suite}: {workload.name} ",
                 end="",
             )
-            self._current, self._tensors = workload, workload.tensors()
+            self._current, self._tensors = workload, workload.tensors() if time.monotonic() < self.deadline else None
         first = id(contender) not in self._entries
         names = {"suite": workload.suite, "workload": workload.name, "algorithm": contender.algorithm}
         entry = self._entries.setdefault(id(contender), _Entry(names | {"name": contender.name} | workload.facts))
@@ -107,11 +113,10 @@ class Session:
             if entry.runner is not None:
                 self._time(benchmark, entry, workload)
         except Exception as error:  # a peer may fail in any way, which must not end the run
-            missing = isinstance(error, ImportError | TimeoutError) or "Triton cannot be imported" in str(error)
+            missing = isinstance(error, ImportError | TimeoutError) or 'backend="triton" cannot run' in str(error)
             problem = f"{error.name} is not installed" if isinstance(error, ModuleNotFoundError) else str(error)
-            entry.record["note"] = ("" if missing else f"failed: {type(error).__name__}: ") + problem.split("\n")[0][
-                :90
-            ]
+            verdict = "" if missing else f"failed: {type(error).__name__}: "
+            entry.record["note"] = verdict + problem.split("\n")[0][:90]
             entry.runner = None
 
     def _warm_up(self, entry: _Entry, workload: Workload, contender: Contender) -> None:
@@ -122,9 +127,10 @@ class Session:
         if not runner.warm:
             prepare()
             runner.run()
-        if workload.counted and "compiled" not in contender.name:  # counting would make it compile again
+        if workload.counted and "compiled" not in contender.name and REPLAYED not in contender.name:
             prepare()
             entry.record["peak_bytes"] = self.clock.peak_bytes(runner.run)
+        if workload.counted and contender.visible:
             prepare()
             entry.record["launches"] = counts.count(runner.run).launches
         if contender.timed:
@@ -139,16 +145,23 @@ class Session:
                 prepare()
             self.clock.wait()
 
-        benchmark.pedantic(
-            lambda: entry.clocked.append(self.clock.burst(run, calls)), setup=setup, rounds=workload.rounds
-        )
+        clocked: list[float] = []
+        benchmark.pedantic(lambda: clocked.append(self.clock.burst(run, calls)), setup=setup, rounds=workload.rounds)
+        entry.turns.append(clocked)
         entry.wall += [seconds / calls for seconds in benchmark.stats.stats.data]
 
     def _close(self) -> None:
         for entry in self._entries.values():
-            if entry.runner is not None:
-                entry.record["wall_ms"] = round(1e3 * statistics.median(entry.wall), 4)
-                entry.record["ms"] = round(1e3 * statistics.median(entry.clocked), 4)
+            if entry.runner is not None and entry.turns:
+                length = -(-len(entry.turns) // ROUNDS)
+                rounds = [entry.turns[first : first + length] for first in range(0, len(entry.turns), length)]
+                entry.record["wall_ms"], entry.record["ms"] = _median_ms([entry.wall]), _median_ms(entry.turns)
+                entry.record["ms_by_round"] = list(map(_median_ms, rounds))
             self.records.append({key: value for key, value in entry.record.items() if value is not None})
         self._current, self._entries, self._tensors = None, {}, None
+        self.save(self.records)
         gc.collect()
+
+
+def _median_ms(turns: list[list[float]]) -> float:
+    return round(1e3 * statistics.median(seconds for turn in turns for seconds in turn), 4)

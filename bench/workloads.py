@@ -4,6 +4,7 @@ import functools
 import importlib
 import itertools
 import math
+import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,13 +14,19 @@ from torch import nn
 
 import fastopt
 from bench import models
+from fastopt.first_order import registry
 
-KERNELS, REFERENCE, YARDSTICK = "fastopt kernels", "fastopt reference", "torch.optim.AdamW fused"
+KERNELS, REFERENCE, YARDSTICK = "fastopt kernels", "fastopt reference", "torch.optim fused"
+REPLAYED = ", graph replay"
+ALGORITHMS = {"LAMB" if cls is fastopt.Lamb else cls.__name__: cls for cls in registry.by_algorithm().values()}
 BYTES_PER_ELEMENT = {  # at float32 and at bf16 with its remainder; RangerLars's is the mean of five steps
+    "AdamW": (28, 26),
     "LAMB": (44, 40),
     "RAdam": (28, 26),
     "RangerLars": (41.6, 39.6),
 }
+ONE_GROUP, A_GROUP_EACH = "one group", "a group each"
+SOME_MISSING, ONE_REPLACED = "a random tenth without a gradient", "one `.data` replaced"
 
 
 class Runner(NamedTuple):
@@ -36,6 +43,7 @@ class Contender:
     timed: bool = True  # False where only its launches can be counted
     bytes_moved: float | None = None
     turns: int | None = None  # fewer than its workload's, where one takes long
+    visible: bool = True  # False where it launches kernels that cannot be counted from Python
 
 
 @dataclass
@@ -48,6 +56,7 @@ class Workload:
     rounds: int = 1  # in a turn
     burst: int = 1  # calls in a round
     counted: bool = True
+    late: bool = False  # slow to compile, and so run after all others
     facts: dict[str, Any] = field(default_factory=dict)
 
 
@@ -63,56 +72,104 @@ def _load(path: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
-def stepping(path: str, *, layerwise=False, fresh=False, compiled=False, **options) -> Callable[[Any], Runner]:
-    """An optimizer's step, with a new rate each time, and if `fresh`, new gradient tensors."""
+def _warmed_up(cls: Any, params: list[nn.Parameter], change: str = ONE_GROUP, **options) -> torch.optim.Optimizer:
+    groups = [{"params": [p]} for p in params] if change == A_GROUP_EACH else params
+    optimizer = (_load(cls) if isinstance(cls, str) else cls)(groups, **{"lr": 1e-3} | options)
+    optimizer.step()
+    for holder in (*optimizer.state.values(), *optimizer.param_groups):
+        if "step" in holder:
+            holder["step"] += 99  # past RAdam's cheaper first steps
+    return optimizer
+
+
+def _scheduler(optimizer: torch.optim.Optimizer) -> Callable[[], None]:
+    rates = itertools.cycle([1e-3, 0.9e-3, 0.8e-3])
+
+    def new_rate() -> None:
+        rate = next(rates)
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+
+    return new_rate
+
+
+def stepping(cls: Any, **options) -> Callable[[Any], Runner]:
+    """An optimizer's step, with a new learning rate each time. `cls` may be the path of a class to import."""
 
     def build(params: list[nn.Parameter]) -> Runner:
-        lr = torch.tensor(1e-3, device=params[0].device) if compiled else 1e-3
-        optimizer = _load(path)([{"params": [p]} for p in params] if layerwise else params, lr=lr, **options)
-        optimizer.step()
-        for holder in (*optimizer.state.values(), *optimizer.param_groups):
-            if "step" in holder:
-                holder["step"] += 99  # past RAdam's cheaper first steps
-        rates = itertools.cycle([1e-3, 0.9e-3, 0.8e-3])
-
-        def new_rate() -> None:
-            rate = next(rates)
-            for group in optimizer.param_groups:
-                group["lr"] = rate
-
-        def prepare() -> None:
-            new_rate()
-            for param in params:
-                param.grad = param.grad.clone()
-
-        if compiled:
-            return Runner(torch.compile(optimizer.step))
-        return Runner(optimizer.step, prepare) if fresh else Runner(lambda: (new_rate(), optimizer.step()))
+        optimizer = _warmed_up(cls, params, **options)
+        new_rate = _scheduler(optimizer)
+        return Runner(lambda: (new_rate(), optimizer.step()))
 
     return build
 
 
-def _ours(algorithm: str, name: str, **options) -> Callable[[Any], Runner]:
-    path = {"LAMB": "fastopt.Lamb", "RAdam": "fastopt.RAdam", "RangerLars": "fastopt.RangerLars"}[algorithm]
-    return stepping(path, backend="triton" if name == KERNELS else "reference", **options)
+def changing(cls: Any, change: str, **options) -> Callable[[Any], Runner]:
+    """The same with new gradient tensors too, and the change that is named. Each has parameters of its own."""
+
+    def build(shared: list[nn.Parameter]) -> Runner:
+        params, draw = _parameters([param.shape for param in shared], shared[0].device), random.Random(0)
+        grads, optimizer = [param.grad for param in params], _warmed_up(cls, params, change, **options)
+        new_rate = _scheduler(optimizer)
+
+        def prepare() -> None:
+            new_rate()
+            for param, grad in zip(params, grads):
+                param.grad = grad.clone()
+            for param in draw.sample(params, len(params) // 10) if change == SOME_MISSING else ():
+                param.grad = None
+            if change == ONE_REPLACED:
+                param = draw.choice(params)
+                param.data = param.data.clone()
+
+        return Runner(optimizer.step, prepare)
+
+    return build
 
 
-def _peers(algorithm: str, on_gpu: bool, compiles: bool) -> Iterator[Contender]:
+def replaying(cls: Any, **options) -> Callable[[Any], Runner]:
+    """A step that is captured in a CUDA graph, which leaves the device's time alone."""
+
+    def build(params: list[nn.Parameter]) -> Runner:
+        optimizer = _warmed_up(cls, params, lr=torch.tensor(1e-3, device=params[0].device), **options)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            optimizer.step()
+        return Runner(lambda: (optimizer, graph.replay()))  # the graph writes to its state
+
+    return build
+
+
+def _compiled(path: str) -> Callable[[Any], Runner]:
+    def build(params: list[nn.Parameter]) -> Runner:
+        lr = torch.tensor(1e-3, device=params[0].device)
+        return Runner(torch.compile(_warmed_up(path, params, lr=lr, capturable=True).step))
+
+    return build
+
+
+def _ours(algorithm: str, name: str) -> Callable[[Any], Runner]:
+    return stepping(ALGORITHMS[algorithm], backend="triton" if name == KERNELS else "reference")
+
+
+def _peers(algorithm: str, on_gpu: bool) -> Iterator[Contender]:
     if algorithm == "LAMB":
         yield Contender(algorithm, "timm foreach", stepping("timm.optim.Lamb", foreach=True))
         yield Contender(algorithm, "timm loop", stepping("timm.optim.Lamb", foreach=False))
         if on_gpu:
-            yield Contender(algorithm, "apex", stepping("apex.optimizers.FusedLAMB"))
-            yield Contender(algorithm, "DeepSpeed", stepping("deepspeed.ops.lamb.FusedLamb", weight_decay=0.01))
-    elif algorithm == "RAdam":
-        yield Contender(algorithm, "torch.optim foreach", stepping("torch.optim.RAdam", foreach=True))
-        yield Contender(algorithm, "torch.optim loop", stepping("torch.optim.RAdam", foreach=False))
-        yield Contender(algorithm, "optimi", stepping("optimi.RAdam"))
-        if compiles:
-            yield Contender(
-                algorithm, "torch.optim compiled", stepping("torch.optim.RAdam", compiled=True, capturable=True)
-            )
-        yield Contender("AdamW", YARDSTICK, stepping("torch.optim.AdamW", fused=True))
+            yield Contender(algorithm, "apex", stepping("apex.optimizers.FusedLAMB"), visible=False)
+    elif algorithm in ("RAdam", "AdamW"):
+        path = f"torch.optim.{algorithm}"
+        if algorithm == "AdamW":
+            yield Contender(algorithm, YARDSTICK, stepping(path, fused=True))
+            if on_gpu:
+                yield Contender(
+                    algorithm, YARDSTICK + REPLAYED, replaying(path, fused=True, capturable=True), visible=False
+                )
+        yield Contender(algorithm, "torch.optim foreach", stepping(path, foreach=True))
+        yield Contender(algorithm, "torch.optim loop", stepping(path, foreach=False))
+        # Left to choose, optimi takes its loop for `nn.Parameter`s.
+        yield Contender(algorithm, "optimi", stepping(f"optimi.{algorithm}", triton=on_gpu), visible=not on_gpu)
 
 
 def _elements(shapes: models.Shapes) -> int:
@@ -122,56 +179,74 @@ def _elements(shapes: models.Shapes) -> int:
 def steps(device: torch.device, sizes: dict[str, models.Shapes]) -> Iterator[Workload]:
     on_gpu = device.type == "cuda"
     dtypes = [torch.float32, torch.bfloat16][: 1 + on_gpu]
-    for (model, shapes), dtype in itertools.product(sizes.items(), dtypes):
-        # One family at a time, so that few optimizers' states are in memory together.
-        for family in (("LAMB", "RangerLars"), ("RAdam",)):
-            contenders = []
-            for algorithm in family:
-                moved = _elements(shapes) * BYTES_PER_ELEMENT[algorithm][dtype != torch.float32]
-                contenders.append(Contender(algorithm, KERNELS, _ours(algorithm, KERNELS), on_gpu, moved))
-                contenders.append(Contender(algorithm, REFERENCE, _ours(algorithm, REFERENCE)))
-                # Compiling takes a minute or more, so it is done once.
-                contenders += _peers(algorithm, on_gpu, on_gpu and model == "GPT-2" and dtype == torch.float32)
-            name = f"{model}, {str(dtype).removeprefix('torch.')}"
-            slow = model == "GPT-2" and not on_gpu
-            burst = 10 if on_gpu else 1 if slow else 5  # five steps hold one of Lookahead's
-            tensors = functools.partial(_parameters, shapes, device, dtype)
-            yield Workload("step", name, tensors, contenders, passes=5 if on_gpu else 3, burst=burst)
+    # A family at a time, so that few optimizers' states are in memory together.
+    with_norms = [name for name, cls in ALGORITHMS.items() if cls._algorithm.needs_norms]
+    families = [with_norms, *([name] for name in ALGORITHMS if name not in with_norms)]
+    for (model, shapes), dtype, family in itertools.product(sizes.items(), dtypes, families):
+        contenders = []
+        for algorithm in family:
+            contenders.append(Contender(algorithm, KERNELS, _ours(algorithm, KERNELS), timed=on_gpu))
+            if on_gpu:
+                known = BYTES_PER_ELEMENT.get(algorithm)
+                moved, build = (
+                    known and _elements(shapes) * known[dtype != torch.float32],
+                    replaying(ALGORITHMS[algorithm]),
+                )
+                contenders.append(Contender(algorithm, KERNELS + REPLAYED, build, bytes_moved=moved, visible=False))
+            contenders.append(Contender(algorithm, REFERENCE, _ours(algorithm, REFERENCE)))
+            contenders += _peers(algorithm, on_gpu)
+        name, slow = f"{model}, {str(dtype).removeprefix('torch.')}", model == "GPT-2" and not on_gpu
+        burst = 10 if on_gpu else 1 if slow else 5  # five steps hold one of Lookahead's
+        tensors = functools.partial(_parameters, shapes, device, dtype)
+        yield Workload("step", name, tensors, contenders, passes=3 if slow else 5, burst=burst)
+    if on_gpu:
+        contenders = [
+            Contender("AdamW", "torch.optim compiled", _compiled("torch.optim.AdamW"), visible=False),
+            Contender("RAdam", "torch.optim compiled", _compiled("torch.optim.RAdam"), visible=False),
+            Contender("LAMB", "DeepSpeed", stepping("deepspeed.ops.lamb.FusedLamb", weight_decay=0.01), visible=False),
+        ]
+        for contender in contenders:
+            tensors = functools.partial(_parameters, sizes["GPT-2"], device)
+            yield Workload("step", "GPT-2, float32", tensors, [contender], burst=10, late=True)
 
 
 def model_sizes(device: torch.device, shapes: models.Shapes) -> Iterator[Workload]:
     name = KERNELS if device.type == "cuda" else REFERENCE
     for divisor in (100, 10, 1):
         scaled = [(max(1, math.prod(shape) // divisor),) for shape in shapes]
-        contenders = [Contender(algorithm, name, _ours(algorithm, name)) for algorithm in BYTES_PER_ELEMENT]
-        contenders += [next(_peers(algorithm, False, False)) for algorithm in ("LAMB", "RAdam")]
+        contenders = [Contender(algorithm, name, _ours(algorithm, name)) for algorithm in ALGORITHMS]
+        contenders += [next(_peers(algorithm, False)) for algorithm in ("AdamW", "LAMB", "RAdam")]
         tensors, facts = functools.partial(_parameters, scaled, device), {"elements": _elements(scaled)}
         yield Workload("size", f"{facts['elements']:,} elements", tensors, contenders, facts=facts)
 
 
 def host_times(device: torch.device, counts: tuple[int, ...]) -> Iterator[Workload]:
     """On one-element tensors, where nothing but the host's work is left."""
-    for count, layerwise in itertools.product(counts, (False, True)):
-        options = {"fresh": True, "layerwise": layerwise}
-        contenders = [Contender(name, KERNELS, _ours(name, KERNELS, **options)) for name in BYTES_PER_ELEMENT]
-        contenders.append(Contender("AdamW", YARDSTICK, stepping("torch.optim.AdamW", fused=True, **options)))
-        name = f"{count:,} tensors, {'a group each' if layerwise else 'one group'}"
-        tensors, facts = (
-            functools.partial(_parameters, [(1,)] * count, device),
-            {"tensors": count, "layerwise": layerwise},
+    cases = [*itertools.product(counts, (ONE_GROUP, A_GROUP_EACH)), (400, SOME_MISSING), (400, ONE_REPLACED)]
+    for count, change in cases:
+        contenders = [
+            Contender(name, KERNELS, changing(cls, change, backend="triton")) for name, cls in ALGORITHMS.items()
+        ]
+        contenders.append(Contender("AdamW", YARDSTICK, changing("torch.optim.AdamW", change, fused=True)))
+        tensors, facts = functools.partial(_parameters, [(1,)] * count, device), {"tensors": count, "change": change}
+        rounds = max(5, 3000 // count)
+        yield Workload(
+            "host", f"{count:,} tensors, {change}", tensors, contenders, passes=15, rounds=rounds, facts=facts
         )
-        yield Workload("host", name, tensors, contenders, passes=15, rounds=max(5, 3000 // count), facts=facts)
-    contenders = [Contender(name, KERNELS, _merging(name, KERNELS)) for name in ("GradVac", "MetaBalance")]
-    contenders.append(Contender("GradVac", "TorchJD", _torchjd))
-    tensors = functools.partial(_task_gradients, [(1,)] * 161, 4, device)
-    yield Workload("host", "161 tensors, 4 tasks", tensors, contenders, passes=15, rounds=20)
+    for suffix, unreached in (("", 0.0), (", each missing a random tenth", 0.1)):
+        contenders = [
+            Contender(name, KERNELS, _merging(name, KERNELS, unreached)) for name in ("GradVac", "MetaBalance")
+        ]
+        contenders.append(Contender("GradVac", "TorchJD", _torchjd))
+        tensors = functools.partial(_task_gradients, [(1,)] * 161, 4, device)
+        yield Workload("host", f"161 tensors, 4 tasks{suffix}", tensors, contenders, passes=15, rounds=20)
 
 
 def _task_gradients(shapes: models.Shapes, tasks: int, device: torch.device) -> list[tuple[nn.Parameter, list]]:
     return [(p, [torch.randn_like(p) for _ in range(tasks)]) for p in _parameters(shapes, device)]
 
 
-def _merging(algorithm: str, name: str) -> Callable[[Any], Runner]:
+def _merging(algorithm: str, name: str, unreached: float = 0.0) -> Callable[[Any], Runner]:
     def build(pairs: list[tuple[nn.Parameter, list]]) -> Runner:
         params, tasks = [param for param, _ in pairs], len(pairs[0][1])
         backend = "triton" if name == KERNELS else "reference"
@@ -180,9 +255,14 @@ def _merging(algorithm: str, name: str) -> Callable[[Any], Runner]:
         else:
             method = getattr(fastopt, algorithm)(torch.optim.SGD(params), tasks, backend=backend)
 
+        draw = random.Random(0)
+
+        def loss(task: int) -> torch.Tensor:
+            return _Given.apply([None if draw.random() < unreached else grads[task] for _, grads in pairs], *params)
+
         def prepare() -> None:
             method.zero_grad()
-            method.backward([_Given.apply([grads[task] for _, grads in pairs], *params) for task in range(tasks)])
+            method.backward(list(map(loss, range(tasks))))
 
         return Runner(method.merge, prepare)
 
@@ -290,11 +370,12 @@ def tunings(device: torch.device, sizes: dict[str, models.Shapes]) -> Iterator[W
         before = vars(TUNING).copy()
         vars(TUNING).update(warps=warps, min_chunk=chunk, max_programs=2**30)
         try:
-            return _ours(algorithm, KERNELS)(params)  # its tables keep the constants that they were made with
+            # Its tables keep the constants that they were made with.
+            return (replaying if device.type == "cuda" else stepping)(ALGORITHMS[algorithm], backend="triton")(params)
         finally:
             vars(TUNING).update(before)
 
-    for (model, shapes), algorithm in itertools.product(sizes.items(), ("LAMB", "RAdam")):
+    for (model, shapes), algorithm in itertools.product(sizes.items(), ("LAMB", "AdamW")):
         contenders = [
             Contender(algorithm, f"warps={warps}, chunk={chunk}", functools.partial(tuned, algorithm, warps, chunk))
             for warps, chunk in itertools.product((2, 4, 8), (2048, 4096, 8192, 32768))
@@ -315,7 +396,7 @@ def select(device: torch.device, suites: list[str], quick: bool) -> list[Workloa
         "memory": training_memory(device, *((2, 2) if quick else (16, 16))),
         "tune": tunings(device, sizes),
     }
-    workloads = [workload for suite in suites for workload in available[suite]]
+    workloads = sorted((each for suite in suites for each in available[suite]), key=lambda workload: workload.late)
     for workload in workloads if quick else ():
-        workload.passes = workload.rounds = 1
+        workload.passes, workload.rounds, workload.burst = 2, 1, min(workload.burst, 2)
     return workloads

@@ -5,7 +5,8 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
-OLDEST_CAPABILITY = (8, 0)  # the oldest that Triton supports
+OLDEST_CAPABILITY = (7, 5)  # a T4's
+_OLDEST_THAT_TRITON_SUPPORTS = (8, 0)
 _CAPTURES_PER_WARM_UP = 16
 _NOTHING = nullcontext()
 
@@ -19,6 +20,10 @@ def is_nvidia(device: torch.device) -> bool:
 
 def capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device)
+
+
+def is_unsupported_by_triton(device: torch.device) -> bool:
+    return device.type == "cuda" and capability(device) < _OLDEST_THAT_TRITON_SUPPORTS
 
 
 def made_current(device: torch.device) -> AbstractContextManager:

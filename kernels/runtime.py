@@ -1,8 +1,10 @@
 """Defining and launching kernels, compiled or interpreted."""
 
+import contextlib
 import functools
+import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -20,6 +22,13 @@ _OPTIONS = {
     "enable_fp_fusion": False,  # so that the wide and the narrow loop round alike
     "enable_reflect_ftz": False,  # or `tl.sqrt` would take a subnormal second moment for zero
 }
+
+
+class _Rehearsal(threading.local):
+    is_on = False
+
+
+_rehearsal = _Rehearsal()
 
 
 def inline(function: Callable[..., Any]) -> Any:
@@ -51,6 +60,7 @@ def launch(
         with numpy.errstate(all="ignore"):  # a GPU does not warn of a NaN in a lane that is discarded
             kernel[grid](*arguments, **constants)
         return
+    grid = (0,) if _rehearsal.is_on else grid
     key = (kernel.fn, *constants.values())
     with cuda.made_current(device):
         if memo is not None and (known := memo.get(key)):
@@ -60,6 +70,16 @@ def launch(
         compiled = kernel[grid](*arguments, **_OPTIONS | constants)
     if memo is not None and compiled is not None:
         memo[key] = compiled, [constants[name] for name in kernel.arg_names[len(arguments) :]]
+
+
+@contextlib.contextmanager
+def building_only() -> Iterator[None]:
+    """Launches compile and load their kernels, and run no program."""
+    _rehearsal.is_on = True
+    try:
+        yield
+    finally:
+        _rehearsal.is_on = False
 
 
 @triton.jit

@@ -23,6 +23,24 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def trainer_on_one_gpu(monkeypatch):
+    """With several GPUs in sight, Trainer would switch to DataParallel, and to a larger batch."""
+    arguments = pytest.importorskip("transformers").TrainingArguments
+    count = arguments.n_gpu.fget
+    monkeypatch.setattr(arguments, "n_gpu", property(lambda self: min(1, count(self))))
+
+
+def _obstacle_on_an_old_gpu():
+    """On a GPU that Triton supports, kernels that do not build are a failure."""
+    from fastopt.core import backends
+    from fastopt.kernels import cuda
+
+    if torch.cuda.is_available() and cuda.is_unsupported_by_triton(device := torch.device("cuda", 0)):
+        return backends._build_failure(device)
+    return None
+
+
 @pytest.fixture(autouse=True)
 def launches(request, monkeypatch):
     """The names of the kernels launched. A kernel test that launched none has run the reference, and fails."""
@@ -33,6 +51,8 @@ def launches(request, monkeypatch):
     runtime = pytest.importorskip("fastopt.kernels.runtime", reason="needs Triton")
     if runtime.INTERPRETED:
         pytest.importorskip("numpy", reason="Triton's interpreter needs NumPy")
+    if "ranks" not in request.fixturenames and (obstacle := _obstacle_on_an_old_gpu()):
+        pytest.skip(obstacle)
     launch = runtime.launch
 
     def recorded(kernel, *arguments, **constants):

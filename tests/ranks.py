@@ -12,22 +12,26 @@ import torch
 import torch.distributed as dist
 
 TIME_LIMIT = 180
-# Ranks share one machine, so they stay on its CPU, with interpreted kernels, even where it has a GPU.
-ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}  # even on a machine that has a GPU
 PRELOADED = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint.state_dict", "fastopt"]
 
 
-def run_rank(rank, size, folder, function, arguments):
+def run_rank(rank, size, folder, function, arguments, on_gpus):
     try:
         limit = datetime.timedelta(seconds=TIME_LIMIT)
-        dist.init_process_group("gloo", f"file://{folder}/store", limit, size, rank)
+        if on_gpus:
+            torch.cuda.set_device(rank)
+            torch.backends.cudnn.allow_tf32 = False
+        dist.init_process_group(on_gpus or "gloo", f"file://{folder}/store", limit, size, rank)
         torch.manual_seed(0)
         if "triton" in arguments:
             from fastopt.kernels import runtime
 
             with mock.patch.object(runtime, "launch", wraps=runtime.launch) as launch:
                 function(*arguments)
-            launched = torch.tensor(sum(call.args[0].__name__ != "_probe" for call in launch.call_args_list))
+            count = sum(call.args[0].__name__ != "_probe" for call in launch.call_args_list)
+            launched = torch.tensor(count, device="cuda" if on_gpus else "cpu")
             dist.all_reduce(launched)
             assert launched, "this kernel test launched no kernel"
         else:
@@ -41,15 +45,19 @@ def run_rank(rank, size, folder, function, arguments):
 
 @pytest.fixture
 def ranks(tmp_path_factory):
-    """Runs a function in that many real processes. A failure on any, or a hang, fails the test."""
-    pytest.importorskip("numpy", reason="torch.distributed needs NumPy to send objects")
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOADED)
+    """Runs a function in that many real processes. A failure on any, or a hang, fails the test.
 
-    def run(size, function, *arguments):
+    With `on_gpus`, the name of a backend for collectives, each has a GPU of its own.
+    """
+    pytest.importorskip("numpy", reason="torch.distributed needs NumPy to send objects")
+    multiprocessing.set_forkserver_preload(PRELOADED)
+
+    def run(size, function, *arguments, on_gpus=None):
+        context = multiprocessing.get_context("spawn" if on_gpus else "forkserver")
         folder = tmp_path_factory.mktemp("ranks")
-        processes = [context.Process(target=run_rank, args=(r, size, folder, function, arguments)) for r in range(size)]
-        with mock.patch.dict(os.environ, ENVIRONMENT):
+        shared = (size, folder, function, arguments, on_gpus)
+        processes = [context.Process(target=run_rank, args=(rank, *shared)) for rank in range(size)]
+        with mock.patch.dict(os.environ, ENVIRONMENT if on_gpus else ENVIRONMENT | ON_THE_CPU):
             for process in processes:
                 process.start()
         deadline = time.monotonic() + TIME_LIMIT

@@ -1,15 +1,17 @@
 import json
 import math
+import shutil
 
 import pytest
 
-from bench import models, publish, report
-from tests.support import ROOT, run_python
+from bench import models, publish, report, targets
+from fastopt.kernels import cuda
+from tests.support import DEVICE, ROOT, run_python
 
 
 def test_the_models_have_the_published_sizes():
-    sizes = [(len(shapes), sum(map(math.prod, shapes))) for shapes in (models.resnet50(), models.gpt2())]
-    assert sizes == [(161, 25_557_032), (148, 124_439_808)]
+    sizes = [(len(shapes), sum(map(math.prod, shapes))) for shapes in (each() for each in models.MODELS.values())]
+    assert sizes == [(161, 25_557_032), (148, 124_439_808), (448, 19_988_480)]
     assert sum(param.numel() for param in models.resnet18().parameters()) == 11_173_962
 
 
@@ -23,19 +25,64 @@ def test_a_missing_or_failing_peer_is_a_line_in_the_report(tmp_path):
     assert "failed: OSError: broken" in output and "is not installed" in output
     results = json.loads(path.read_text())
     (lamb,) = report.find(results, "step", workload="GPT-2, float32", algorithm="LAMB", name="fastopt kernels")
-    assert lamb["launches"] == 7 and ("ms" in lamb) == report.on_gpu(results)
+    if not cuda.is_unsupported_by_triton(DEVICE):
+        assert lamb["launches"] == 7 and ("ms" in lamb) == report.on_gpu(results)
     assert all(record["ms"] > 0 for record in report.find(results, "training"))
 
 
-def test_a_gpus_results_get_their_own_targets():
-    def record(name, ms, **more):
-        return {"suite": "step", "workload": "GPT-2, float32", "algorithm": "LAMB", "name": name, "ms": ms, **more}
+def on_a_gpu(*records, name="A GPU"):
+    shared = {"suite": "step", "workload": "GPT-2, float32", "algorithm": "LAMB"}
+    machine = {"device": "cuda", "name": name, "versions": {}, "copy_bandwidth": 1e12}
+    return {"machine": machine, "records": [shared | record for record in records]}
 
-    records = [record("fastopt kernels", 2.0, bytes_moved=1.9e9, wall_ms=2.5), record("apex", 2.2)]
-    results = {"machine": {"device": "cuda", "copy_bandwidth": 1e12}, "records": records}
-    rows = [[cell.strip() for cell in line.split("|")[2:-1]] for line in report.targets(results).splitlines()[2:]]
-    assert rows == [["0.95", "≥ 0.9", "met"], ["1.10", "≥ 1.2", "missed"]]
+
+def cells(table, first=0):
+    return [[cell.strip() for cell in line.split("|")[1 + first : -1]] for line in table.splitlines()[2:]]
+
+
+def test_a_gpus_share_of_bandwidth_is_the_replays_and_a_target_is_met_only_in_every_round():
+    results = on_a_gpu(
+        {"name": "fastopt kernels", "ms": 2.5, "ms_by_round": [2.0, 2.5, 3.2]},
+        {"name": "fastopt kernels, graph replay", "ms": 2.0, "ms_by_round": [2.0, 2.1], "bytes_moved": 1.9e9},
+        {"name": "apex", "ms": 2.8, "ms_by_round": [2.8]},
+    )
+    assert cells(targets.verdicts(results), 1) == [
+        ["0.95", "0.90 to 0.95", "≥ 0.9", "met"],
+        ["1.12", "0.87 to 1.40", "≥ 1.2", "missed"],
+        ["1.12", "0.87 to 1.40", "≥ 1", "not in every round"],
+    ]
     assert "95%" in report.costs(results, ["step"])
+
+
+def test_a_faster_peer_is_shown():
+    times = {"fastopt kernels": 3, "fastopt reference": 9, "fastopt kernels, graph replay": 1, "apex": 2, "timm": 4}
+    results = on_a_gpu(*({"name": name, "ms": ms} for name, ms in times.items()))
+    assert cells(report.losses(results)) == [["step", "GPT-2, float32", "LAMB", "apex", "1.50"]]
+
+
+@pytest.fixture
+def scratch_docs(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    monkeypatch.setattr(publish, "ROOT", tmp_path)
+    shutil.copy(ROOT / "README.md", tmp_path)
+    monkeypatch.setattr(publish, "PAGES", [tmp_path / page.relative_to(ROOT) for page in publish.PAGES])
+    return tmp_path / "docs"
+
+
+@pytest.mark.parametrize("kept", [0, 1, 40])
+def test_a_run_that_was_cut_short_publishes(kept, scratch_docs):
+    pytest.importorskip("matplotlib")
+    whole = json.loads((ROOT / "docs" / "results.json").read_text())
+    short = {"machine": whole["machine"], "records": whole["records"][:kept]}
+    assert publish.publish(short) == 0
+    assert report.NOT_MEASURED in (scratch_docs / "performance.md").read_text()
+    assert json.loads((scratch_docs / "results.json").read_text()) == short
+
+
+def test_a_mocks_results_are_not_published(scratch_docs):
+    assert publish.publish(on_a_gpu({"name": "fastopt kernels", "ms": 1.0}, name="Mock GPU")) == 1
+    for name in ("performance.md", "results.json"):
+        assert (scratch_docs / name).read_text() == (ROOT / "docs" / name).read_text()
 
 
 @pytest.mark.parametrize("page", publish.PAGES, ids=lambda page: page.name)

@@ -20,7 +20,8 @@ def output_of(name, arguments, monkeypatch, capsys):
 
 def torchrun(size, name, *arguments):
     options = ("--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", size)
-    return run_python("-m", "torch.distributed.run", *options, "-m", f"examples.{name}", *arguments).stdout
+    hidden = {"CUDA_VISIBLE_DEVICES": ""}  # there may be fewer GPUs than ranks
+    return run_python("-m", "torch.distributed.run", *options, "-m", f"examples.{name}", *arguments, **hidden).stdout
 
 
 def test_every_multi_task_method_learns(monkeypatch, capsys):
@@ -50,6 +51,7 @@ def test_fsdp_resumes(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("trainer_on_one_gpu")
 def test_finetuning_lowers_a_tiny_gpt2s_loss(tmp_path):
     transformers = pytest.importorskip("transformers")
     pytest.importorskip("accelerate")

@@ -7,8 +7,10 @@ import pytest
 import torch
 
 import fastopt
+from fastopt.core import backends
+from fastopt.kernels import cuda
 from tests.multi_task.support import build, losses_for
-from tests.second_order.support import batch, closure_for, mlp
+from tests.second_order.support import EVERYTHING, batch, closure_for, mlp
 from tests.second_order.support import build as build_second_order
 from tests.support import (
     ALGORITHMS,
@@ -193,3 +195,47 @@ def test_offloaded_totals_give_the_same_bits():
         method.step()
         runs.append(params)
     assert_same(*runs)
+
+
+def one_step(cls, backend):
+    model = mlp()
+    params = list(model.parameters())
+    if cls is fastopt.SecondOrderOptimizer:
+        optimizer = build_second_order(model, **EVERYTHING, backend=backend)
+        optimizer.step(closure_for(optimizer, *batch(0)))
+    elif cls in ALGORITHMS:
+        train(optimizer := cls(params, backend=backend), params, 1)
+    else:
+        optimizer = build(cls, params, 2, backend=backend)
+        optimizer.backward(list(model(batch(0)[0]).square().mean(0)[:2]))
+        optimizer.merge()
+    return [params, [param.grad for param in params], optimizer.state_dict()["state"]]
+
+
+@pytest.mark.parametrize(
+    ("cls", "last_kernel"),
+    [(fastopt.Lamb, "lamb_step"), (fastopt.MetaBalance, "_combine"), (fastopt.SecondOrderOptimizer, "chain_rescale")],
+)
+def test_a_t4_tries_the_kernels_and_falls_back_before_any_write(cls, last_kernel, monkeypatch, launches):
+    from fastopt.kernels import runtime
+
+    expected, launch = one_step(cls, "triton"), runtime.launch
+    monkeypatch.setattr(cuda, "capability", lambda device: (7, 5))
+    monkeypatch.setattr(backends, "_failed_rehearsals", {})
+    monkeypatch.setattr(backends, "_warned", set())
+    launches.clear()
+    assert_same(one_step(cls, "auto"), expected)
+    assert last_kernel in launches
+
+    def failing(kernel, *arguments, **constants):
+        if kernel.__name__ == last_kernel:
+            raise OSError("ptxas refuses")
+        launch(kernel, *arguments, **constants)
+
+    monkeypatch.setattr(runtime, "launch", failing)
+    with pytest.warns(UserWarning, match=r"slower reference.*ptxas refuses") as caught:
+        for _ in range(2):
+            assert_same(one_step(cls, "auto"), one_step(cls, "reference"))
+    assert len(caught) == 1
+    with pytest.raises(RuntimeError, match="ptxas refuses"):
+        one_step(cls, "triton")

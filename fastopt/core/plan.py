@@ -1,6 +1,7 @@
 """Sorting a step's tensors into batches, and keeping that order for as long as it holds."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import chain, repeat
 from operator import add, is_, itemgetter, le
 from typing import Any
@@ -12,6 +13,7 @@ from fastopt.core import backends, sharding
 from fastopt.core.batch import Batch, Operands, Signature, is_plain, picker
 from fastopt.core.declarations import Slot
 from fastopt.core.strides import bytes_spanned
+from fastopt.kernels import cuda
 
 States = Mapping[Tensor, dict[str, Any]]
 
@@ -31,6 +33,11 @@ class Plan:
     def __init__(self, operands: Operands, signatures: Mapping[int, Signature], backend: str) -> None:
         """`signatures` are the members', by their places in the operands."""
         self.batches = _batches(operands, signatures, backend)
+        self._untried = [
+            batch
+            for batch in self.batches
+            if batch.backend == backends.KERNELS and cuda.is_unsupported_by_triton(batch.device)
+        ]
         self.unmanaged_state: dict[Tensor, dict[str, Any]] = {}  # lets those share a launch; never saved
         self._params, self._groups, self._vectors = operands.params, operands.groups, operands.vectors
         members = {id(operands.params[index]) for index in signatures}
@@ -43,6 +50,13 @@ class Plan:
     def signatures(self) -> dict[int, Signature]:
         """The members', by their ids."""
         return {id(param): batch.signature for batch in self.batches for param in batch.params}
+
+    def try_kernels(self, backend: str, launches: Callable[[Batch], object]) -> None:
+        """On a GPU that Triton does not support, a batch whose kernels do not build goes to the reference."""
+        while self._untried:
+            batch = self._untried[-1]
+            batch.backend = backends.choose_by_rehearsal(backend, batch.device, partial(launches, batch)).package
+            self._untried.pop()
 
     def cover(self, devices: Iterable[torch.device]) -> None:
         """Make sure of a batch on each of these devices, if only an empty one, to advance the counters there."""

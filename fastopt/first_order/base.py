@@ -1,6 +1,7 @@
 """The step that every first-order class shares: closures, loss scaling, counters and the sums between batches."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any, ClassVar
 
@@ -66,10 +67,10 @@ class FirstOrderOptimizer(Optimizer):
             counters = self._counters()
             devices = [counter.device for counter in counters]
             plan.cover(devices)
-            clipping, stages = self._clipping(plan, configs), {}
-            grad_scale, found_inf = grad_scaler.scale_and_overflow(self)
+            clipping, (grad_scale, found_inf) = self._clipping(plan, configs), grad_scaler.scale_and_overflow(self)
             last = {batch.device: batch for batch in plan.batches}
-            for batch in plan.batches:
+
+            def stages_of(batch: Batch) -> Stages:
                 # The last batch on a counter's device advances it, when the others have read it.
                 advances = [last[device] is batch for device in devices]
                 step = Step(
@@ -80,8 +81,10 @@ class FirstOrderOptimizer(Optimizer):
                     _float_on(batch.device, found_inf),
                     clipping,
                 )
-                stages[batch] = backends.module(batch.backend, "first_order").take_step(batch, self._algorithm, step)
-            self._run(plan, stages)
+                return backends.module(batch.backend, "first_order").take_step(batch, self._algorithm, step)
+
+            plan.try_kernels(self.backend, lambda batch: _run_alone(stages_of(batch)))
+            self._run(plan, {batch: stages_of(batch) for batch in plan.batches})
             for batch in plan.batches:
                 torch.autograd.graph.increment_version(batch.having("grad", batch.params))
 
@@ -101,6 +104,13 @@ class FirstOrderOptimizer(Optimizer):
                 answers = {batch: total.to(value) for batch, value in values.items()}
             else:
                 answers = plan.sum_over_shards(values)
+
+
+def _run_alone(stages: Stages) -> None:
+    with suppress(StopIteration):
+        request = next(stages)
+        while True:
+            request = stages.send(request.values)
 
 
 def _float_on(device: torch.device, value: Any) -> Tensor | None:

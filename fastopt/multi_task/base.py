@@ -1,6 +1,6 @@
 """`backward` and `merge`, which every multi-task method shares. A method adds only its weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import repeat
 from typing import Any, ClassVar
 
@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from fastopt.compat import autograd, grad_scaler
 from fastopt.compat.dynamo import never_compiled
 from fastopt.core import backends, checks, gradients, sharding
-from fastopt.core.batch import Operands
+from fastopt.core.batch import Batch, Operands
 from fastopt.core.merge import Merge, task_columns
 from fastopt.core.optimizer import Optimizer
-from fastopt.core.plan import Plan
 from fastopt.multi_task import averaging, passes
 from fastopt.multi_task.replicas import Replicas
 from fastopt.multi_task.totals import Totals
@@ -38,11 +37,11 @@ class MultiTaskOptimizer(Optimizer):
     def _describe(self, tasks: int, vectors: int) -> Merge:
         raise NotImplementedError
 
-    def _for_batches(self, plan: Plan, merge: Merge) -> list[Merge]:
+    def _for_batches(self, batches: list[Batch], merge: Merge) -> list[Merge]:
         """The merge as each batch sees it, with its tensors on that batch's device."""
         raise NotImplementedError
 
-    def _weights(self, plan: Plan, merges: list[Merge], sums: list[Tensor]) -> list[Tensor]:
+    def _weights(self, batches: list[Batch], merges: list[Merge], sums: list[Tensor]) -> list[Tensor]:
         """Update the running statistics, and return each batch's weights."""
         raise NotImplementedError
 
@@ -142,8 +141,9 @@ class MultiTaskOptimizer(Optimizer):
                 averaging.average(totals, managed, self._replicas)
             operands = self._operands(managed, groups, vectors, count)
             with self._planned(operands, merge.tasks, merge.vectors, merge.pairs) as plan:
+                plan.try_kernels(self.backend, lambda batch: self._merge([batch], merge, lambda own: own[batch]))
                 if plan.batches:
-                    self._merge(plan, merge)
+                    self._merge(plan.batches, merge, plan.sum_over_all)
             gradients.deliver(operands.params, operands.columns["earlier"], operands.columns["output"])
         totals.clear()
 
@@ -164,17 +164,15 @@ class MultiTaskOptimizer(Optimizer):
             managed + unmanaged, groups + [0] * extra, columns, dtype_like, vectors + [count] * extra, extra
         )
 
-    def _merge(self, plan: Plan, merge: Merge) -> None:
-        merges = self._for_batches(plan, merge)
+    def _merge(self, batches: list[Batch], merge: Merge, add_up: Callable[[dict[Batch, Tensor]], Tensor]) -> None:
+        merges = self._for_batches(batches, merge)
         own = {
-            batch: backends.function(batch.backend, "statistics")(batch, each)
-            for batch, each in zip(plan.batches, merges)
+            batch: backends.function(batch.backend, "statistics")(batch, each) for batch, each in zip(batches, merges)
         }
-        total = plan.sum_over_all(own)
+        total = add_up(own)
         sums = [total.to(each) for each in own.values()]
-        for batch, *arguments in zip(plan.batches, merges, sums, self._weights(plan, merges, sums)):
+        for batch, *arguments in zip(batches, merges, sums, self._weights(batches, merges, sums)):
             backends.function(batch.backend, "combine")(batch, *arguments)
 
     def __getstate__(self) -> dict[str, Any]:
-        # Pending totals go as `.grad` does.
-        return super().__getstate__() | {"_totals": Totals(self._totals.tasks), "_unmanaged": Unmanaged()}
+        return super().__getstate__() | {"_totals": Totals(self._totals.tasks)}  # pending ones go as `.grad` does

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from fastopt.compat import grad_scaler
 from fastopt.compat.optimizer import save_with_hooks
 from fastopt.core import backends, checkpoint, checks
+from fastopt.core.batch import Batch
 from fastopt.core.declarations import Slot
 from fastopt.core.merge import Merge
 from fastopt.core.optimizer import Group
-from fastopt.core.plan import Plan
 from fastopt.multi_task.base import MultiTaskOptimizer
 from fastopt.reference.gradvac import Vaccine
 
@@ -155,12 +155,12 @@ class GradVac(MultiTaskOptimizer):
                 raise ValueError(f"rho_T has the shape {tuple(targets.shape)}, and must have {shape}.")
             running.targets, running.merges = targets.to(device, dtype).contiguous(), running.merges.to(device)
 
-    def _for_batches(self, plan: Plan, merge: Merge) -> list[Merge]:
-        self._fit_running(plan.batches[0].device, merge.vectors - 1)
-        return [merge._replace(merges=self._running.merges)] + [merge] * (len(plan.batches) - 1)
+    def _for_batches(self, batches: list[Batch], merge: Merge) -> list[Merge]:
+        self._fit_running(batches[0].device, merge.vectors - 1)
+        return [merge._replace(merges=self._running.merges)] + [merge] * (len(batches) - 1)
 
-    def _weights(self, plan: Plan, merges: list[Merge], sums: list[Tensor]) -> list[Tensor]:
-        running, always, first = self._running, self.target_update == "always", plan.batches[0]
+    def _weights(self, batches: list[Batch], merges: list[Merge], sums: list[Tensor]) -> list[Tensor]:
+        running, always, first = self._running, self.target_update == "always", batches[0]
         vaccine = Vaccine(running.targets, running.merges, running.seed % (2**32 - 5), float(self.beta), always)
         weights = backends.function(first.backend, "gradvac")(first, merges[0], vaccine, sums[0])
         return [weights.to(each) for each in sums]

@@ -9,10 +9,10 @@ from torch.optim.optimizer import ParamsT
 
 from fastopt.compat import callers
 from fastopt.core import backends, checkpoint, config
+from fastopt.core.batch import Batch
 from fastopt.core.declarations import Slot
 from fastopt.core.merge import Merge
 from fastopt.core.optimizer import Group
-from fastopt.core.plan import Plan
 from fastopt.multi_task.base import MultiTaskOptimizer
 from fastopt.reference.metabalance import Config
 
@@ -75,12 +75,12 @@ class MetaBalance(MultiTaskOptimizer):
     def _describe(self, tasks: int, vectors: int) -> Merge:
         return Merge(tasks, vectors, pairs=False, configs=list(map(self._config, self.param_groups)))
 
-    def _for_batches(self, plan: Plan, merge: Merge) -> list[Merge]:
+    def _for_batches(self, batches: list[Batch], merge: Merge) -> list[Merge]:
         scale = self._totals.scale
-        return [merge if scale is None else merge._replace(scale=scale.to(batch.device)) for batch in plan.batches]
+        return [merge if scale is None else merge._replace(scale=scale.to(batch.device)) for batch in batches]
 
-    def _weights(self, plan: Plan, merges: list[Merge], sums: list[Tensor]) -> list[Tensor]:
-        each = zip(plan.batches, merges, sums)
+    def _weights(self, batches: list[Batch], merges: list[Merge], sums: list[Tensor]) -> list[Tensor]:
+        each = zip(batches, merges, sums)
         return [backends.function(batch.backend, "metabalance")(batch, *own) for batch, *own in each]
 
     def _own_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:

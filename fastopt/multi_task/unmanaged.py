@@ -17,6 +17,9 @@ class Unmanaged:
         self._stays_until: dict[int, int] = {}
         self._met: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
+    def __reduce__(self) -> tuple:
+        return Unmanaged, ()
+
     def listed_with(self, reached: Sequence[Tensor], managed: Sequence[Tensor]) -> list[Tensor]:
         """This merge's, and the recent ones. One that was reached only once may be a temporary, and is let go."""
         if not reached and not self._listed:

@@ -302,6 +302,7 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, Optimizer):
                 owned, dict(zip(self._blocks, configs)), sums, inverses, 1 / (sums.calls * loss_scale), self.kl_clip
             )
             with self._planned(update.operands) as plan:
+                update.try_kernels(plan, self.backend)
                 refresh.commit()
                 update.run(plan, self._preconditioner, self._sum_over_ranks)
             self._progress.updates += 1

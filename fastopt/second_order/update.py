@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastopt.core import backends, gradients
-from fastopt.core.batch import Operands
+from fastopt.core.batch import Batch, Operands
 from fastopt.core.config import with_rates_on
 from fastopt.core.plan import Plan
 from fastopt.reference.chain import Chain, Config
@@ -57,12 +57,22 @@ class Update:
         self.operands = Operands(params, list(range(len(params))), columns, _DTYPE_LIKE)
         self._chain = Chain(tensor_configs, factor, sums.owned, None if kl_clip is None else float(kl_clip))
 
+    def try_kernels(self, plan: Plan, backend: str) -> None:
+        def launches(batch: Batch) -> None:
+            stages, chain = backends.module(batch.backend, "chain"), self._chain_for(batch)
+            stages.final_stage(batch, chain, stages.raw_stage(batch, chain))
+
+        plan.try_kernels(backend, launches)
+
+    def _chain_for(self, batch: Batch) -> Chain:
+        return self._chain._replace(configs=with_rates_on(batch.device, [*self._chain.configs]))
+
     def run(
         self, plan: Plan, preconditioner: Preconditioner, sum_over_ranks: Callable[[Tensor | None], Tensor | None]
     ) -> None:
-        chain, clips, columns = self._chain, self._chain.kl_clip is not None, self.operands.columns
+        clips, columns = self._chain.kl_clip is not None, self.operands.columns
         stages = {batch: backends.module(batch.backend, "chain") for batch in plan.batches}
-        chains = {batch: chain._replace(configs=with_rates_on(batch.device, [*chain.configs])) for batch in stages}
+        chains = {batch: self._chain_for(batch) for batch in stages}
         terms = {batch: stages[batch].raw_stage(batch, own) for batch, own in chains.items()}
         products = preconditioner.apply(self._by_matrix, clips)
         kl_sum = sum_over_ranks(self._kl_sum(list(terms.values()), products)) if clips else None

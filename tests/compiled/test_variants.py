@@ -8,7 +8,7 @@ from tests.worked_example import passes_with_lion
 pytest.importorskip("triton")
 
 
-@pytest.mark.parametrize("capability", [80, 90, 100])
+@pytest.mark.parametrize("capability", [75, 80, 89, 90, 100, 120])
 def test_every_kernel_compiles_without_spilling(capability):
     output = run_python("-m", "tests.compiled.variants", capability, timeout=900).stdout
     sources = "".join(path.read_text() for path in (ROOT / "kernels").glob("*.py"))

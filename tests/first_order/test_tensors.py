@@ -1,4 +1,5 @@
 import copy
+import gc
 import random
 from typing import get_type_hints
 
@@ -267,7 +268,21 @@ def test_kernels_agree_with_the_plain_reference_on_random_problems(cls, seed, mo
     assert_close(*runs, 2e-6)
 
 
+@pytest.fixture
+def empty_cache():
+    """Memory that PyTorch's allocator keeps counts as taken, for the next test and for other processes."""
+
+    def empty():
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    empty()
+    yield
+    empty()
+
+
 @pytest.mark.kernel
+@pytest.mark.usefixtures("empty_cache")
 @each(ALGORITHMS)
 def test_a_tensor_of_over_two_billion_elements_is_updated_to_its_end(cls, monkeypatch):
     size = 2**31 + 4099

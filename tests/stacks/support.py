@@ -3,8 +3,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.utils._pytree import tree_map_only
 
-from tests.support import assert_same, randn
+from tests.support import DEVICE, assert_same, randn
 
 ROWS = 12  # of a joined batch, which 1, 2, 3 or 4 ranks divide evenly
 
@@ -12,7 +13,7 @@ ROWS = 12  # of a joined batch, which 1, 2, 3 or 4 ranks divide evenly
 def network():
     """Its three rows shard unevenly, and its last layer's one row leaves most ranks an empty shard."""
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(4, 3, bias=False), nn.Tanh(), nn.Linear(3, 1))
+    return nn.Sequential(nn.Linear(4, 3, bias=False), nn.Tanh(), nn.Linear(3, 1)).to(DEVICE)
 
 
 def joined(step):
@@ -47,13 +48,13 @@ def weights(model):
 def sharded(model, layers, replicas=1):
     size = dist.get_world_size()
     shape, names = ((size,), ("shard",)) if replicas == 1 else ((replicas, size // replicas), ("replicate", "shard"))
-    mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
+    mesh = init_device_mesh(DEVICE.type, shape, mesh_dim_names=names)
     for module in (*layers, model):
         fully_shard(module, mesh=mesh)
     return model
 
 
 def assert_same_on_all_ranks(value):
-    values = [None] * dist.get_world_size()
+    value, values = tree_map_only(torch.Tensor, torch.Tensor.cpu, value), [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     assert_same(values, [value] * len(values))

@@ -140,7 +140,7 @@ def test_another_models_gradients_are_never_touched():
     model, other, seen = TwoHeads("reentrant"), nn.Linear(2, 2), []
     other.weight.grad = grad = torch.ones(2, 2)
     model.trunk.weight.register_hook(lambda _: seen.append(other.weight.grad is grad))
-    merged(method_for(fastopt.GradVac, model), model, lambda rows: rows.cpu())
+    merged(method_for(fastopt.GradVac, model), model, torch.Tensor.cpu)
     assert seen == [True, True]
 
 

@@ -74,6 +74,7 @@ def check_trainer(folder, accumulate, build, expected):
 
 @each(ALGORITHMS)
 @pytest.mark.parametrize("route", ["optimizers", "optimizer_cls_and_kwargs"])
+@pytest.mark.usefixtures("trainer_on_one_gpu")
 def test_trainer_accumulates_and_resumes(cls, route, backend, tmp_path):
     def build(trainer, model, common):
         if route == "optimizers":
@@ -83,6 +84,7 @@ def test_trainer_accumulates_and_resumes(cls, route, backend, tmp_path):
     check_trainer(tmp_path, 2, build, plain_loop(cls, 2, 0.5))
 
 
+@pytest.mark.usefixtures("trainer_on_one_gpu")
 def test_trainer_with_the_second_order_optimizer(tmp_path):
     def build(trainer, model, common):
         return trainer(model, optimizers=(make(fastopt.SecondOrderOptimizer, model), None), **common)
@@ -91,6 +93,7 @@ def test_trainer_with_the_second_order_optimizer(tmp_path):
 
 
 @pytest.mark.parametrize("balance", [False, True], ids=["GradVac", "MetaBalance"])
+@pytest.mark.usefixtures("trainer_on_one_gpu")
 def test_the_multi_task_recipe_for_trainer(balance, tmp_path):
     kind = fastopt.Lamb if balance else fastopt.GradVac
 

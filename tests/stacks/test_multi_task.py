@@ -15,7 +15,7 @@ import fastopt
 from bench.counts import count
 from tests.multi_task.support import METHODS, build, statistics_of
 from tests.stacks.support import assert_same_on_all_ranks, joined, own, sharded, weights, whole
-from tests.support import assert_close, each
+from tests.support import DEVICE, assert_close, each
 
 TWO_KINDS = [fastopt.MetaBalance, fastopt.GradVac]
 
@@ -27,6 +27,7 @@ class Heads(nn.Module):
         self.stem, self.trunk = nn.Linear(4, 3, bias=False), nn.Linear(3, 3, bias=False)
         self.heads = nn.ModuleList(nn.Linear(3, 1, bias=False) for _ in range(3))
         self.reentrant = reentrant
+        self.to(DEVICE)
 
     def forward(self, rows, heads=(0, 1, 2)):
         x = self.stem(rows).tanh()
