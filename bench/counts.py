@@ -58,21 +58,21 @@ def count(call: Callable[[], object], execute: bool = True) -> Counts:
     """What a call issues. Without `execute`, Triton kernels are counted and not run."""
     from fastopt.kernels import runtime
 
-    counts, launch, tolist = Counts(), runtime.launch, torch.Tensor.tolist
+    counts, launch, tolist = Counts(), runtime.Launch.__call__, torch.Tensor.tolist
     operations = _Operations(counts)
 
-    def counted_launch(kernel, *arguments, **constants):
-        counts.kernels.append(kernel.__name__)
+    def counted_launch(own, *arguments):
+        counts.kernels.append(own.kernel.__name__)
         if execute:
             with mock.patch.object(operations, "paused", True):  # the interpreter copies its arguments
-                launch(kernel, *arguments, **constants)
+                launch(own, *arguments)
 
     def counted_tolist(tensor):
         counts.reads += 1
         return tolist(tensor)
 
     with (
-        mock.patch.object(runtime, "launch", counted_launch),
+        mock.patch.object(runtime.Launch, "__call__", counted_launch),
         mock.patch.object(torch.Tensor, "tolist", counted_tolist),
         operations,
     ):

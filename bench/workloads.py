@@ -105,11 +105,13 @@ def stepping(cls: Any, **options) -> Callable[[Any], Runner]:
 
 
 def changing(cls: Any, change: str, **options) -> Callable[[Any], Runner]:
-    """The same with new gradient tensors too, and the change that is named. Each has parameters of its own."""
+    """The same with new gradient tensors too, and the change that is named."""
 
-    def build(shared: list[nn.Parameter]) -> Runner:
-        params, draw = _parameters([param.shape for param in shared], shared[0].device), random.Random(0)
-        grads, optimizer = [param.grad for param in params], _warmed_up(cls, params, change, **options)
+    def build(params: list[nn.Parameter]) -> Runner:
+        grads, draw = [0.01 * torch.randn_like(param) for param in params], random.Random(0)
+        for param, grad in zip(params, grads):
+            param.grad = grad
+        optimizer = _warmed_up(cls, params, change, **options)
         new_rate = _scheduler(optimizer)
 
         def prepare() -> None:

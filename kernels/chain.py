@@ -13,11 +13,10 @@ from fastopt.kernels import access, sums, sweep
 from fastopt.kernels.adam import plus_share
 from fastopt.kernels.layout import record_of
 from fastopt.kernels.precision import Cell, load, store, store_if
-from fastopt.kernels.runtime import inline, kernel_named
+from fastopt.kernels.runtime import Launch, inline, kernel_named
 from fastopt.kernels.sweep import Sweep, loop_of
 from fastopt.kernels.table import Table
 from fastopt.kernels.tuning import ROOMY_REGISTERS
-from fastopt.kernels.workspace import Chunks
 from fastopt.reference.chain import NORM_EPS, SMALLEST_NORM, Chain
 
 _SMALLEST_NORM, _NORM_EPS = tl.constexpr(SMALLEST_NORM), tl.constexpr(NORM_EPS)
@@ -206,7 +205,7 @@ _RESCALE = Sweep(chain_rescale, (), {"weight": "is_on"}, begin=_begin_rescaling)
 
 
 def _sweep(
-    table: tl.tensor, chunks: tl.tensor, squares: tl.tensor, kl_sum: tl.tensor, partials: tl.tensor,
+    table: tl.tensor, kl_sum: tl.tensor, chunks: tl.tensor, squares: tl.tensor, partials: tl.tensor,
     LAYOUT: tl.constexpr, LOOP: tl.constexpr, SQUARES: tl.constexpr,
 ) -> None:  # fmt: skip
     work = sweep.own_work(table, chunks, LAYOUT, LOOP)
@@ -217,23 +216,25 @@ def _sweep(
     sweep.run(work, access.column(work.row, "direction", LAYOUT) != 0, scalars, 1.0, partials, LAYOUT, LOOP)
 
 
-def _run(table: Table, stage: Sweep, kl_sum: Tensor | None = None) -> Chunks:
-    """A stage whose settings call for no sums ignores what it finds in their place."""
+def _build(table: Table, stage: Sweep) -> tuple[Launch, sums.Adder]:
     loop, squares = loop_of(stage, table.layout, table.tuning.warps), record_of(Squares)
     chunks = table.chunks(table.tuning.chunk(table.elements, loop.tile))
-    table.launch_per_chunk(
+    add_up = (
+        sums.over_the_batch(table, chunks) if stage.sums is KLSum else sums.per_tensor(table, chunks, squares.words)
+    )
+    launch = table.per_chunk(
         kernel_named(loop.name, _sweep), chunks, sums.room_per_tensor(table, squares.words),
-        sums.room_for_a_total(table) if kl_sum is None else kl_sum,
         sums.partials_of(table, chunks, loop.sums.words if loop.sums else 0),
         LOOP=loop, SQUARES=squares, maxnreg=ROOMY_REGISTERS,
     )  # fmt: skip
-    return chunks
+    return launch, add_up
 
 
-def _run_with_norms(table: Table, stage: Sweep, are_needed: bool, kl_sum: Tensor | None = None) -> None:
-    chunks = _run(table, stage, kl_sum)
-    if are_needed:
-        sums.per_tensor(table, chunks, len(Squares._fields))
+def _run(table: Table, stage: Sweep, with_sums: bool, kl_sum: Tensor | None = None) -> Tensor | None:
+    """A stage whose settings call for no sums ignores what it finds in their place."""
+    launch, add_up = table.once(_build, stage)
+    launch(table.words, sums.room_for_a_total(table) if kl_sum is None else kl_sum)
+    return add_up() if with_sums else None
 
 
 def raw_stage(batch: Batch, chain: Chain) -> Tensor | None:
@@ -242,17 +243,16 @@ def raw_stage(batch: Batch, chain: Chain) -> Tensor | None:
     table: Table = batch.table
     table.upload(batch, Header(chain.factor, chain.gathered, chain.kl_clip or 0.0), chain.configs)
     table.copy_weights_in(batch)
-    _run_with_norms(table, _RAW, any(c.raw_lars for c in chain.configs))
-    chunks = _run(table, _DIVIDE)
-    return None if chain.kl_clip is None else sums.over_the_batch(table, chunks)
+    _run(table, _RAW, any(c.raw_lars for c in chain.configs))
+    return _run(table, _DIVIDE, chain.kl_clip is not None)
 
 
 def final_stage(batch: Batch, chain: Chain, kl_sum: Tensor | None) -> None:
     table: Table = batch.table
     rescales = any(c.target_norm for c in chain.configs)
     table.copy_weights_in(batch)
-    _run_with_norms(table, _SMOOTH, any(c.lars for c in chain.configs), kl_sum)
-    _run_with_norms(table, _STEP, rescales)
+    _run(table, _SMOOTH, any(c.lars for c in chain.configs), kl_sum)
+    _run(table, _STEP, rescales)
     if rescales:
-        _run(table, _RESCALE)
+        _run(table, _RESCALE, False)
     table.copy_weights_out(batch, having="direction")

@@ -15,7 +15,7 @@ from fastopt.core.merge import Merge
 from fastopt.kernels import access, tasks
 from fastopt.kernels.layout import Constant, counting
 from fastopt.kernels.precision import narrow, widen
-from fastopt.kernels.runtime import inline
+from fastopt.kernels.runtime import Launch, inline
 from fastopt.kernels.table import Table
 from fastopt.kernels.tuning import ROOMY_REGISTERS
 
@@ -103,7 +103,7 @@ def _loop(
 
 @triton.jit(do_not_specialize=["flag_at"])
 def _combine(
-    table: tl.tensor, chunks: tl.tensor, weights: tl.tensor, totals: tl.tensor, flag_at: tl.int64,
+    table: tl.tensor, weights: tl.tensor, totals: tl.tensor, flag_at: tl.int64, chunks: tl.tensor,
     LAYOUT: tl.constexpr, TERMS: tl.constexpr,
 ) -> None:  # fmt: skip
     # Backwards, so that it starts on what the first sweep left in the L2 cache.
@@ -126,10 +126,12 @@ def _combine(
         tl.atomic_add(header.merges.to(tl.pointer_type(tl.int64)), (tl.load(totals + flag_at) == 0).to(tl.int64))
 
 
+def _build(table: Table, count: int) -> Launch:
+    terms = _terms_of(count, max(map(table.layout.itemsize, ("task0", "output"))), table.tuning.warps)
+    chunks = table.chunks(table.tuning.chunk(table.elements, terms.tile))
+    return table.per_chunk(_combine, chunks, TERMS=terms, maxnreg=ROOMY_REGISTERS)
+
+
 def combine(batch: Batch, merge: Merge, totals: Tensor, weights: Tensor) -> None:
     """output ← earlier + Σₖ weights[vector, k] · gₖ."""
-    table: Table = batch.table
-    widest = max(batch.dtypes["task0"].itemsize, batch.dtypes["output"].itemsize)
-    terms = _terms_of(merge.tasks, widest, table.tuning.warps)
-    chunks = table.chunks(table.tuning.chunk(table.elements, terms.tile))
-    table.launch_per_chunk(_combine, chunks, weights, totals, totals.numel() - 1, TERMS=terms, maxnreg=ROOMY_REGISTERS)
+    batch.table.once(_build, merge.tasks)(batch.table.words, weights, totals, totals.numel() - 1)

@@ -26,6 +26,10 @@ def is_unsupported_by_triton(device: torch.device) -> bool:
     return device.type == "cuda" and capability(device) < _OLDEST_THAT_TRITON_SUPPORTS
 
 
+def is_current(device: torch.device) -> bool:
+    return device.index is None or device.index == torch.cuda.current_device()
+
+
 def made_current(device: torch.device) -> AbstractContextManager:
     """Triton launches on the current device and its current stream, wherever the tensors are."""
     return torch.cuda.device(device.index) if device.type == "cuda" else _NOTHING

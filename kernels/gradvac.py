@@ -1,12 +1,14 @@
 """Gradient Vaccine's weights, with a program per vector. `reference/gradvac.py` names the quantities."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fastopt.core.batch import Batch
 from fastopt.core.merge import Merge
-from fastopt.kernels.runtime import inline
+from fastopt.kernels.runtime import Launch, inline
+from fastopt.kernels.table import Table
 from fastopt.kernels.tasks import blank_weights
 from fastopt.kernels.tuning import ROOMY_REGISTERS
 from fastopt.reference.gradvac import CANCELLED, MAX_TARGET, Vaccine
@@ -92,12 +94,16 @@ def _gradvac_weights(
     tl.store(weights + vector * tasks + task, tl.where(finite, total, float("nan")), mask=task < tasks)
 
 
+def _build(table: Table, tasks: int, vectors: int, targets_dtype: torch.dtype) -> Launch:
+    side = max(8, 1 << (tasks - 1).bit_length())
+    constants = {"SIDE": side, "MAX_TARGET": MAX_TARGET, "CANCELLED": CANCELLED}
+    return Launch(_gradvac_weights, table.device, (vectors,), **constants, num_warps=side // 8, maxnreg=ROOMY_REGISTERS)
+
+
 def gradvac(batch: Batch, merge: Merge, vaccine: Vaccine, totals: Tensor) -> Tensor:
     weights = blank_weights(merge, totals.device)
-    side = max(8, 1 << (merge.tasks - 1).bit_length())
-    batch.table.launch(
-        _gradvac_weights, (merge.vectors,), totals, vaccine.targets, vaccine.merges, weights,
-        merge.tasks, vaccine.seed, vaccine.beta, int(vaccine.always),
-        SIDE=side, MAX_TARGET=MAX_TARGET, CANCELLED=CANCELLED, num_warps=side // 8, maxnreg=ROOMY_REGISTERS,
-    )  # fmt: skip
+    launch = batch.table.once(_build, merge.tasks, merge.vectors, vaccine.targets.dtype)
+    launch(
+        totals, vaccine.targets, vaccine.merges, weights, merge.tasks, vaccine.seed, vaccine.beta, int(vaccine.always)
+    )
     return weights

@@ -38,8 +38,8 @@ class GroupFacts(NamedTuple):
 
     counter: Address
     advances: bool  # whether this batch is the one that increments the counter
-    lr_float32: Address  # where `lr` is a tensor, one of these two has it, and the Config has 0
-    lr_float64: Address
+    lr_float32: Address = 0  # where `lr` is a tensor, one of these two has it, and the Config has 0
+    lr_float64: Address = 0
 
 
 class Chunk(NamedTuple):
@@ -152,6 +152,9 @@ class Layout(Constant):
 
     def dtype(self, column: str) -> Any:
         return DTYPES[self._dtypes[column]]
+
+    def itemsize(self, column: str) -> int:
+        return self._dtypes[column].itemsize
 
     def scalar_slots(self) -> Any:
         return own_names(self.ScalarState)

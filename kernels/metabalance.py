@@ -7,6 +7,8 @@ from torch import Tensor
 from fastopt.core.batch import Batch
 from fastopt.core.merge import Merge
 from fastopt.kernels import access
+from fastopt.kernels.runtime import Launch
+from fastopt.kernels.table import Table
 from fastopt.kernels.tasks import blank_weights
 
 
@@ -30,8 +32,11 @@ def _metabalance_weights(
     tl.store(weights + own, tl.where(finite, weight, float("nan")), mask=task < tasks)
 
 
+def _build(table: Table) -> Launch:
+    return Launch(_metabalance_weights, table.device, (table.tensors,), LAYOUT=table.layout, num_warps=1)
+
+
 def metabalance(batch: Batch, merge: Merge, totals: Tensor) -> Tensor:
-    table, weights = batch.table, blank_weights(merge, batch.device)
-    arguments = (table.words, totals, weights, totals.numel() - 1, merge.tasks)
-    table.launch(_metabalance_weights, (table.tensors,), *arguments, LAYOUT=table.layout, num_warps=1)
+    weights = blank_weights(merge, batch.device)
+    batch.table.once(_build)(batch.table.words, totals, weights, totals.numel() - 1, merge.tasks)
     return weights

@@ -46,35 +46,48 @@ def kernel_named(name: str, function: Any) -> Any:
     return triton.jit(twin)
 
 
-def launch(
-    kernel: Any, device: torch.device, grid: tuple[int, ...], *arguments: Any, memo: Any = None, **constants: Any
-) -> None:
-    """Launch on the device's current stream.
+class Launch:
+    """A kernel with its grid, its constants, and all its arguments but the first few, which a call gives.
 
-    With a dict as `memo`, later launches skip Triton's search for the variant, which is most of their time.
-    The caller vouches that its tensors keep their dtypes and are 16-byte aligned.
+    Only the first call has Triton search for the variant, which is most of a launch's time on the host. So the
+    tensors of later calls must have the same dtypes, and be 16-byte aligned.
     """
-    if INTERPRETED:
-        import numpy
 
-        with numpy.errstate(all="ignore"):  # a GPU does not warn of a NaN in a lane that is discarded
-            kernel[grid](*arguments, **constants)
-        return
-    grid = (0,) if _rehearsal.is_on else grid
-    key = (kernel.fn, *constants.values())
-    with cuda.made_current(device):
-        if memo is not None and (known := memo.get(key)):
-            compiled, fixed = known
-            compiled[(*grid, 1, 1)[:3]](*arguments, *fixed)
+    def __init__(
+        self, kernel: Any, device: torch.device, grid: tuple[int, ...], *arguments: Any, **constants: Any
+    ) -> None:
+        self.kernel, self._device, self._grid = kernel, device, (*grid, 1, 1)[:3]
+        self._arguments, self._constants = arguments, _OPTIONS | constants
+        self._run: Callable[..., None] | None = None
+
+    def __call__(self, *first: Any) -> None:
+        """Launch on the device's current stream."""
+        if self._run is None:
+            self._compile_and_run(first)
+        elif cuda.is_current(self._device):
+            self._run(*first, *self._arguments)
+        else:
+            with cuda.made_current(self._device):
+                self._run(*first, *self._arguments)
+
+    def _compile_and_run(self, first: tuple) -> None:
+        arguments = (*first, *self._arguments)
+        if INTERPRETED:
+            import numpy
+
+            with numpy.errstate(all="ignore"):  # a GPU does not warn of a NaN in a lane that is discarded
+                self.kernel[self._grid](*arguments, **self._constants)
             return
-        compiled = kernel[grid](*arguments, **_OPTIONS | constants)
-    if memo is not None and compiled is not None:
-        memo[key] = compiled, [constants[name] for name in kernel.arg_names[len(arguments) :]]
+        with cuda.made_current(self._device):
+            compiled = self.kernel[(0,) if _rehearsal.is_on else self._grid](*arguments, **self._constants)
+            if compiled is not None and not _rehearsal.is_on:
+                self._arguments += tuple(self._constants[name] for name in self.kernel.arg_names[len(arguments) :])
+                self._run = compiled[self._grid]
 
 
 @contextlib.contextmanager
 def building_only() -> Iterator[None]:
-    """Launches compile and load their kernels, and run no program."""
+    """The first call of a `Launch` compiles and loads its kernel, and runs no program."""
     _rehearsal.is_on = True
     try:
         yield
@@ -89,4 +102,4 @@ def _probe(out: tl.tensor) -> None:
 
 def probe(device: torch.device) -> None:
     """Raise unless Triton can build and launch a kernel for this device."""
-    launch(_probe, device, (1,), torch.empty(1, dtype=torch.int32, device=device), num_warps=1)
+    Launch(_probe, device, (1,), num_warps=1)(torch.empty(1, dtype=torch.int32, device=device))

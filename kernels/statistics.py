@@ -15,7 +15,8 @@ from fastopt.core.merge import Merge
 from fastopt.kernels import access, sums, tasks
 from fastopt.kernels.layout import Constant, counting
 from fastopt.kernels.precision import widen
-from fastopt.kernels.runtime import inline
+from fastopt.kernels.runtime import Launch, inline
+from fastopt.kernels.table import Table
 from fastopt.kernels.tuning import ROOMY_REGISTERS
 
 _BLOCK = 4  # beyond `tasks.AT_ONCE`, the side of the block of the Gram matrix that a program sums
@@ -136,24 +137,31 @@ def _statistics(
         tl.store(totals + flag_at, 0.0)
 
 
-def statistics(batch: Batch, merge: Merge) -> Tensor:
-    """Each vector's entries in turn, and then a number that is not zero if any of them is not finite."""
-    table, itemsize = tasks.uploaded_table(batch, merge), batch.dtypes["task0"].itemsize
-    products, entries = _products_of(merge.tasks, merge.pairs, itemsize, table.tuning.warps), merge.entries
+def _build(table: Table, count: int, pairs: bool, entries: int, vectors: int) -> tuple[Launch, sums.Adder]:
+    itemsize = table.layout.itemsize("task0")
+    products = _products_of(count, pairs, itemsize, table.tuning.warps)
     tile = products.threads * products.width * products.tiles_at_once
     chunks = table.chunks(table.tuning.chunk(table.elements, tile, products.side * itemsize, cost=-(-entries // 8)))
     partials = sums.partials_of(table, chunks, entries * products.warps)
-    totals = table.workspace.scratch("totals", merge.vectors * entries + 1)
+    totals = table.workspace.scratch("totals", vectors * entries + 1)
     times = (products.blocks, products.blocks if products.is_blocked else 1)
-    table.launch_per_chunk(
+    launch = table.per_chunk(
         _statistics,
         chunks,
         partials,
         totals,
-        totals.numel() - 1,
+        vectors * entries,
         times=times,
         PRODUCTS=products,
         maxnreg=ROOMY_REGISTERS,
     )
-    sums.add_partials(table, chunks, chunks.bounds(batch.vectors, merge.vectors), entries, totals, products.warps, True)
-    return totals
+    bounds = chunks.bounds(table.vectors, vectors)
+    return launch, sums.between(table, chunks, bounds, entries, totals, products.warps, flags=True)
+
+
+def statistics(batch: Batch, merge: Merge) -> Tensor:
+    """Each vector's entries in turn, and then a number that is not zero if any of them is not finite."""
+    table = tasks.uploaded_table(batch, merge)
+    launch, add_up = table.once(_build, merge.tasks, merge.pairs, merge.entries, merge.vectors)
+    launch(table.words)
+    return add_up()

@@ -1,10 +1,12 @@
 """Adding up the chunks' partial sums in a fixed order, without atomics, so that results repeat."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastopt.kernels.runtime import inline
+from fastopt.kernels.runtime import Launch, inline
 from fastopt.kernels.table import Table
 from fastopt.kernels.workspace import Chunks
 
@@ -43,32 +45,43 @@ def partials_of(table: Table, chunks: Chunks, entries: int) -> Tensor:
     return table.workspace.scratch("partials", max(entries, 1) * chunks.count)
 
 
-def add_partials(
+class Adder(NamedTuple):
+    """Adds up the last sweep's partial sums, when it is called."""
+
+    launch: Launch
+    sums: Tensor
+
+    def __call__(self) -> Tensor:
+        self.launch()
+        return self.sums
+
+
+def between(
     table: Table, chunks: Chunks, bounds: Tensor, entries: int, sums: Tensor, parts: int = 1, flags: bool = False
-) -> Tensor:
-    """Add the last sweep's partial sums into a row of `entries` for each run of chunks between two `bounds`.
+) -> Adder:
+    """Into a row of `entries` for each run of chunks between two `bounds`.
 
     With `flags`, the word after those rows is set if any sum is not finite.
     """
     arguments = (partials_of(table, chunks, entries * parts), bounds, sums, chunks.count, entries)
-    grid = (bounds.numel() - 1, -(-entries // _ENTRIES_AT_ONCE))
-    table.launch(_add_partials, grid, *arguments, AT_ONCE=_ENTRIES_AT_ONCE, PARTS=parts, FLAGS=flags, num_warps=8)
-    return sums
+    grid, constants = (bounds.numel() - 1, -(-entries // _ENTRIES_AT_ONCE)), {"PARTS": parts, "FLAGS": flags}
+    launch = Launch(_add_partials, table.device, grid, *arguments, AT_ONCE=_ENTRIES_AT_ONCE, **constants, num_warps=8)
+    return Adder(launch, sums)
 
 
 def room_per_tensor(table: Table, entries: int) -> Tensor:
     return table.workspace.scratch("sums", table.tensors * entries)
 
 
-def per_tensor(table: Table, chunks: Chunks, entries: int) -> Tensor:
+def per_tensor(table: Table, chunks: Chunks, entries: int) -> Adder:
     bounds = chunks.bounds(range(table.tensors), table.tensors)
-    return add_partials(table, chunks, bounds, entries, room_per_tensor(table, entries))
+    return between(table, chunks, bounds, entries, room_per_tensor(table, entries))
 
 
 def room_for_a_total(table: Table) -> Tensor:
     return table.workspace.scratch("total", 1)
 
 
-def over_the_batch(table: Table, chunks: Chunks) -> Tensor:
+def over_the_batch(table: Table, chunks: Chunks) -> Adder:
     """For a sweep with one sum."""
-    return add_partials(table, chunks, chunks.bounds(None, 1), 1, room_for_a_total(table))
+    return between(table, chunks, chunks.bounds(None, 1), 1, room_for_a_total(table))

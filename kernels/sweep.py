@@ -39,14 +39,15 @@ class Loop(Constant):
 
     def __init__(self, sweep: Sweep, layout: Layout, warps: int) -> None:
         self.update, self.begin, self.backwards = sweep.update, sweep.begin, sweep.backwards
-        self.name, self.sums = sweep.update.__name__, sweep.sums and record_of(sweep.sums)
+        self.name = sweep.update.__name__
+        self.sums: Any = sweep.sums and record_of(sweep.sums)
         cells = [*sweep.reads, *sweep.reads_if, *sweep.overwrites]
         self._remainders = {name: layout.remainder_of(name) or "" for name in cells}
         self.Tile = named_tuple("Tile", cells)
         self.Streams = named_tuple("Streams", [*cells, *filter(None, self._remainders.values())])
         self._conditions, self._unread = sweep.reads_if, sweep.overwrites
         self.dtype = layout.dtype
-        self._sizes = {name: layout.dtype(name).primitive_bitwidth // 8 for name in self.Streams._fields}
+        self._sizes = {name: layout.itemsize(name) for name in self.Streams._fields}
         # Elements in a wide access. One number for all streams gives them one layout, so no thread hands values on.
         self.width = 16 // max(self._sizes.values())
         self.bytes_per_element = sum(self._sizes.values())

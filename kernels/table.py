@@ -2,10 +2,11 @@
 
 import copy
 import functools
+import struct
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,12 +14,15 @@ from torch import Tensor
 from fastopt.core.batch import Batch
 from fastopt.core.declarations import Slot, working_dtype
 from fastopt.core.strides import is_dense
-from fastopt.kernels import cuda, runtime
+from fastopt.kernels import cuda
 from fastopt.kernels.layout import Counts, GroupFacts, layout_of
+from fastopt.kernels.runtime import Launch
 from fastopt.kernels.tuning import TUNING
 from fastopt.kernels.workspace import Chunks, Workspace
 
 _LANES = 32  # tensors for each program of a per-tensor kernel
+_RATE_FIELDS = {torch.float32: "lr_float32", torch.float64: "lr_float64"}
+Built = TypeVar("Built")
 
 
 class Table:
@@ -38,17 +42,18 @@ class Table:
         self.layout = layout = layout_of(header, config, (*group_slots, *batch.slots), columns)
         self.device, self.tensors, self.tuning = batch.device, len(weights), copy.copy(TUNING)
         self.numels = list(map(Tensor.numel, weights))
-        self.elements = sum(self.numels)
+        self.elements, self.vectors = sum(self.numels), batch.vectors or range(self.tensors)
         self.workspace = Workspace(batch.device)
 
         self._groups_at = layout.rows_at + self.tensors * layout.row.words
         self._packed = array("q", bytes(8 * (self._groups_at + len(configs) * layout.group_words)))
+        self._pack_column = struct.Struct(f"{self.tensors}q").pack
         self._host = torch.frombuffer(self._packed, dtype=torch.int64)
         layout.counts.struct.pack_into(self._packed, 0, *Counts(self.tensors, len(configs), self._groups_at))
         self._write("group", (self._groups_at + group * layout.group_words for group in batch.groups))
         self._write("whole_numel", map(Tensor.numel, batch.params))
         self._write("counted", batch.counted)
-        self._write("vector", batch.vectors or range(self.tensors))
+        self._write("vector", self.vectors)
 
         # Kernels pair elements by address, so a weight with gaps goes through a dense copy.
         self._dense_weights = {
@@ -58,7 +63,7 @@ class Table:
         }
         self._addresses: dict[str, list[int]] = {}
         self._chunks: dict[int, Chunks] = {}
-        self._variants: dict[tuple, Any] = {}
+        self._built: dict[tuple, Any] = {}
         self._send = cuda.Uploader(self.device, self.workspace.tensors)
 
     def upload(
@@ -80,7 +85,8 @@ class Table:
 
     def _write(self, column: str, values: Iterable[int]) -> None:
         row = self.layout.row
-        self._packed[self.layout.rows_at + row.offset(column) : self._groups_at : row.words] = array("q", values)
+        words = array("q", self._pack_column(*values))  # faster than making the array from the numbers
+        self._packed[self.layout.rows_at + row.offset(column) : self._groups_at : row.words] = words
 
     def _write_weights_and_state(self, batch: Batch) -> None:
         for name, addresses in batch.addresses.items():
@@ -102,21 +108,21 @@ class Table:
                 columns[name][place] = torch.empty_like(columns["weight"][place], dtype=source.dtype).copy_(source)
         for name in batch.operand_names:
             if batch.presence(name) is None:
-                self._write(name, list(map(Tensor.data_ptr, columns[name])))
+                self._write(name, map(Tensor.data_ptr, columns[name]))
             else:
                 self._write(name, [0 if tensor is None else tensor.data_ptr() for tensor in columns[name]])
 
     def _write_groups(self, configs: Sequence[Any], counters: Sequence[Tensor], advances: Sequence[bool]) -> None:
-        pack, at = self.layout.group_struct.pack_into, 8 * self._groups_at
+        pack, size = self.layout.group_struct.pack_into, 8 * self.layout.group_words
         addresses = map(Tensor.data_ptr, counters) if counters else repeat(0)
-        for config, counter, advance in zip(configs, addresses, advances or repeat(False)):
-            single = double = 0
+        places = range(8 * self._groups_at, 8 * len(self._packed), size)
+        for at, config, counter, advance in zip(places, configs, addresses, advances or repeat(False)):
             lr: Any = getattr(config, "lr", 0.0)
-            if type(lr) is not float:
-                single, double = (lr.data_ptr(), 0) if lr.dtype == torch.float32 else (0, lr.data_ptr())
-                config = config._replace(lr=0.0)
-            pack(self._packed, at, *GroupFacts(counter, advance, single, double), *config)
-            at += 8 * self.layout.group_words
+            if type(lr) is float:
+                pack(self._packed, at, *GroupFacts(counter, advance), *config)
+            else:
+                facts = GroupFacts(counter, advance)._replace(**{_RATE_FIELDS[lr.dtype]: lr.data_ptr()})
+                pack(self._packed, at, *facts, *config._replace(lr=0.0))
 
     def copy_weights_in(self, batch: Batch) -> None:
         for place, dense in self._dense_weights.items():
@@ -132,19 +138,20 @@ class Table:
             self._chunks[size] = Chunks(self.workspace, self.numels, size)
         return self._chunks[size]
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        runtime.launch(kernel, self.device, grid, *arguments, memo=self._variants, **constants)
+    def once(self, build: Callable[..., Built], *key: Any) -> Built:
+        """`build(table, *key)`, worked out at its first use. Launches are built so, to keep a step's Python short."""
+        if (built := self._built.get((build, key))) is None:
+            built = self._built[build, key] = build(self, *key)
+        return built
 
-    def launch_per_tensor(self, kernel: Any, *arguments: Any, **constants: Any) -> None:
-        """A thread for each tensor."""
+    def per_tensor(self, kernel: Any, *arguments: Any, **constants: Any) -> Launch:
+        """A launch with a thread for each tensor."""
         grid = (-(-self.tensors // _LANES),)
-        self.launch(kernel, grid, self.words, *arguments, LAYOUT=self.layout, LANES=_LANES, num_warps=1, **constants)
+        return Launch(kernel, self.device, grid, *arguments, LAYOUT=self.layout, LANES=_LANES, num_warps=1, **constants)
 
-    def launch_per_chunk(
+    def per_chunk(
         self, kernel: Any, chunks: Chunks, *arguments: Any, times: tuple[int, ...] = (), **constants: Any
-    ) -> None:
-        """A program for each chunk, or several `times` along further axes of the grid."""
-        runtime.launch(
-            kernel, self.device, (chunks.count, *times), self.words, chunks.records, *arguments,
-            memo=self._variants, LAYOUT=self.layout, num_warps=self.tuning.warps, **constants,
-        )  # fmt: skip
+    ) -> Launch:
+        """A launch with a program for each chunk, or several `times` along further axes of the grid."""
+        constants |= {"LAYOUT": self.layout, "num_warps": self.tuning.warps}
+        return Launch(kernel, self.device, (chunks.count, *times), chunks.records, *arguments, **constants)

@@ -53,14 +53,14 @@ def launches(request, monkeypatch):
         pytest.importorskip("numpy", reason="Triton's interpreter needs NumPy")
     if "ranks" not in request.fixturenames and (obstacle := _obstacle_on_an_old_gpu()):
         pytest.skip(obstacle)
-    launch = runtime.launch
+    launch = runtime.Launch.__call__
 
-    def recorded(kernel, *arguments, **constants):
-        if kernel.__name__ != "_probe":
-            names.append(kernel.__name__)
-        launch(kernel, *arguments, **constants)
+    def recorded(own, *arguments):
+        if own.kernel.__name__ != "_probe":
+            names.append(own.kernel.__name__)
+        launch(own, *arguments)
 
-    monkeypatch.setattr(runtime, "launch", recorded)
+    monkeypatch.setattr(runtime.Launch, "__call__", recorded)
     yield names
     # Tests on several ranks launch in other processes, and make this check there.
     if getattr(request.node, "passed", False) and "ranks" not in request.fixturenames:

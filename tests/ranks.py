@@ -28,9 +28,11 @@ def run_rank(rank, size, folder, function, arguments, on_gpus):
         if "triton" in arguments:
             from fastopt.kernels import runtime
 
-            with mock.patch.object(runtime, "launch", wraps=runtime.launch) as launch:
+            with mock.patch.object(
+                runtime.Launch, "__call__", autospec=True, side_effect=runtime.Launch.__call__
+            ) as launch:
                 function(*arguments)
-            count = sum(call.args[0].__name__ != "_probe" for call in launch.call_args_list)
+            count = sum(call.args[0].kernel.__name__ != "_probe" for call in launch.call_args_list)
             launched = torch.tensor(count, device="cuda" if on_gpus else "cpu")
             dist.all_reduce(launched)
             assert launched, "this kernel test launched no kernel"

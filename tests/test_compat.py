@@ -1,6 +1,7 @@
 """Each private API that `fastopt/compat` relies on. A failure here means that a new version has changed it."""
 
 import ast
+import functools
 import math
 import types
 import warnings
@@ -42,7 +43,8 @@ def test_no_private_name_of_another_package_is_used_outside_compat():
 
 def test_a_guard_tells_every_form_apart_and_keeps_nothing_alive():
     tensor = torch.ones(2, 2)
-    check, reference = guards.guard([tensor, torch.ones(3)]), torch.utils.weak.TensorWeakRef(tensor)
+    check = functools.partial(guards.passes, guards.guard([tensor, torch.ones(3)]))
+    reference = torch.utils.weak.TensorWeakRef(tensor)
     assert check(tensor.clone(), torch.zeros(3))
     others = [tensor.T, tensor.half(), tensor[:1], tensor[None], tensor.to("meta"), tensor.to_sparse(), None]
     others += [nn.Parameter(tensor), torch._neg_view(tensor), torch._efficientzerotensor(2, 2)]

@@ -55,10 +55,10 @@ def test_a_warmed_up_step_with_a_tensor_rate_can_be_replayed(cls, monkeypatch):
         params, lr = parameters(), torch.tensor(0.1, device=DEVICE)
         optimizer = cls(params, lr=lr, backend="triton")
         train(optimizer, params, 1)
-        captured, launch = [], runtime.launch
+        captured, launch = [], runtime.Launch.__call__
         with monkeypatch.context() as patch:
             if replays:
-                patch.setattr(runtime, "launch", lambda *a, captured=captured, **k: captured.append((a, k)))
+                patch.setattr(runtime.Launch, "__call__", lambda *call, captured=captured: captured.append(call))
                 optimizer.step()
         saved = copy.deepcopy(optimizer.state_dict())
         for step in range(7):
@@ -70,8 +70,8 @@ def test_a_warmed_up_step_with_a_tensor_rate_can_be_replayed(cls, monkeypatch):
             if step == 4 or not replays:
                 optimizer.step()
             else:
-                for arguments, constants in captured:
-                    launch(*arguments, **constants)
+                for call in captured:
+                    launch(*call)
         runs.append([params, optimizer.state_dict()])
     assert_same(*runs)
 

@@ -219,7 +219,7 @@ def one_step(cls, backend):
 def test_a_t4_tries_the_kernels_and_falls_back_before_any_write(cls, last_kernel, monkeypatch, launches):
     from fastopt.kernels import runtime
 
-    expected, launch = one_step(cls, "triton"), runtime.launch
+    expected, launch = one_step(cls, "triton"), runtime.Launch.__call__
     monkeypatch.setattr(cuda, "capability", lambda device: (7, 5))
     monkeypatch.setattr(backends, "_failed_rehearsals", {})
     monkeypatch.setattr(backends, "_warned", set())
@@ -227,12 +227,12 @@ def test_a_t4_tries_the_kernels_and_falls_back_before_any_write(cls, last_kernel
     assert_same(one_step(cls, "auto"), expected)
     assert last_kernel in launches
 
-    def failing(kernel, *arguments, **constants):
-        if kernel.__name__ == last_kernel:
+    def failing(own, *arguments):
+        if own.kernel.__name__ == last_kernel:
             raise OSError("ptxas refuses")
-        launch(kernel, *arguments, **constants)
+        launch(own, *arguments)
 
-    monkeypatch.setattr(runtime, "launch", failing)
+    monkeypatch.setattr(runtime.Launch, "__call__", failing)
     with pytest.warns(UserWarning, match=r"slower reference.*ptxas refuses") as caught:
         for _ in range(2):
             assert_same(one_step(cls, "auto"), one_step(cls, "reference"))

@@ -11,7 +11,7 @@ from torch import Tensor
 from fastopt.core import sharding
 from fastopt.core.declarations import Slot
 from fastopt.core.strides import dense_strides, lies_like
-from fastopt.core.watch import Form, Watch, forms_of
+from fastopt.core.watch import Form, Watch
 
 Row = dict[str, Any]  # one parameter's tensors, by column
 
@@ -78,9 +78,10 @@ class Batch:
         self.misplaced: set[tuple[str, int]] = set()  # operands that do not pair with their weight by address
         self.table: Any = None  # the kernels' own
 
-        self._arrays = ["weight", *(slot.key for slot in self.slots if slot.shape != ())]
+        self.arrays = ["weight", *(slot.key for slot in self.slots if slot.shape != ())]  # the columns that may move
         self._scalars = [slot.key for slot in self.slots if slot.shape == () and slot.kind != "diagnostic"]
         self._diagnostics = [slot.key for slot in self.slots if slot.kind == "diagnostic"]
+        self._getters = {slot.key: itemgetter(slot.key) for slot in self.slots}
         self._watches: dict[str, Watch] = {}
         self._kept: dict[str, list[Tensor]] = {}
 
@@ -105,8 +106,8 @@ class Batch:
     def bind(self, operands: Operands, states: list[dict[str, Any]]) -> bool:
         """Take this step's tensors, and say whether they still fit. It runs at every step, so its loops are in C."""
         columns = {"weight": self.params}
-        for slot in self.slots:
-            columns[slot.key] = list(map(itemgetter(slot.key), states))
+        for key, get in self._getters.items():
+            columns[key] = list(map(get, states))
         if self._is_wrapped:
             self._redistribute(operands)
         for name, column in operands.columns.items():
@@ -116,7 +117,7 @@ class Batch:
         self.columns = columns
         if not self._watches:
             self._start_watching()
-        return self._scalars_fit() and self._arrays_fit() and all(map(self._operands_fit, self.operand_names))
+        return self._state_fits() and all(map(self._operands_fit, self.operand_names))
 
     def _redistribute(self, operands: Operands) -> None:
         """In the operands themselves, as it may take a collective that must not be repeated."""
@@ -127,38 +128,36 @@ class Batch:
 
     def _start_watching(self) -> None:
         columns = self.columns
-        self._watches = {name: Watch(forms_of(columns[name])) for name in self._arrays}
+        self._watches = {name: Watch(list(map(Form.of, columns[name]))) for name in self.arrays}
         places = [(self.device, weight.shape, dense_strides(weight)) for weight in columns["weight"]]
         for name in self.operand_names:
             self._watches[name] = Watch([Form(Tensor, self.dtypes[name], *place) for place in places])
-        state = self._arrays + self._scalars + self._diagnostics
+        state = self.arrays + self._scalars + self._diagnostics
         self.addresses = {name: list(map(Tensor.data_ptr, columns[name])) for name in state}
         # While these aliases live their addresses cannot be reused, and so are all that there is to check.
         self._aliases = [tensor.detach() for name in self._scalars + self._diagnostics for tensor in columns[name]]
-        self._kept = {name: columns[name] for name in self._diagnostics}
+        self._kept = {name: columns[name] for name in self._diagnostics}  # known by identity
 
-    def _scalars_fit(self) -> bool:
+    def _state_fits(self) -> bool:
         columns, addresses = self.columns, self.addresses
-        # Diagnostics are known by identity; one address shows whether all were moved in place.
-        return all(list(map(Tensor.data_ptr, columns[name])) == addresses[name] for name in self._scalars) and all(
-            all(map(is_, columns[name], kept)) and kept[0].data_ptr() == addresses[name][0]
-            for name, kept in self._kept.items()
-        )
-
-    def _arrays_fit(self) -> bool:
-        for name in self._arrays:
-            column = self.columns[name]
-            if self._watches[name].changes(column):
+        for name in self._scalars:
+            if list(map(Tensor.data_ptr, columns[name])) != addresses[name]:
                 return False
-            if (addresses := list(map(Tensor.data_ptr, column))) != self.addresses[name]:
-                self.addresses = self.addresses | {name: addresses}
+        for name, kept in self._kept.items():  # one address shows whether all were moved in place
+            if not all(map(is_, columns[name], kept)) or kept[0].data_ptr() != addresses[name][0]:
+                return False
+        for name in self.arrays:
+            if self._watches[name].changes(columns[name]):
+                return False
+            if (found := list(map(Tensor.data_ptr, columns[name]))) != addresses[name]:
+                self.addresses = self.addresses | {name: found}
         return True
 
     def _operands_fit(self, name: str) -> bool:
         """An operand may change how it lies in memory, which the backends allow for, and nothing else."""
         column, watch = self.columns[name], self._watches[name]
-        for place in watch.changes(column):
-            old, new = Form(*watch.forms[place]), Form(*forms_of([column[place]])[0])
+        for place, new in watch.changes(column).items():
+            old = watch.forms[place]
             if (new.dtype, new.device, new.shape, new.layout) != (old.dtype, old.device, old.shape, old.layout):
                 return False
             if self.signature.plain and not is_plain(column[place]):

@@ -58,7 +58,9 @@ def _as_float(name: str, value: Any) -> float:
 
 def learning_rate(name: str, lr: Any, synchronise: bool = False) -> Tensor | float:
     """A tensor stays one. Off the CPU, its range is checked only if the caller may `synchronise`."""
-    if type(lr) is float or not isinstance(lr, Tensor):
+    if type(lr) is float and 0 <= lr < math.inf:
+        return lr
+    if not isinstance(lr, Tensor):
         return NON_NEGATIVE.check(name, lr)
     if lr.is_cpu or lr.numel() != 1:
         NON_NEGATIVE.check(name, lr)

@@ -22,6 +22,26 @@ def read(config: Any, group: dict[str, Any]) -> Any:
     return config._make([check(name, settings[key]) if check else bool(settings[key]) for key, name, check in fields])
 
 
+def read_each(config: Any, groups: list[dict[str, Any]], read_one: Callable[[dict[str, Any]], Any]) -> list[Any]:
+    """Groups that differ only in their learning rate, as under layer-wise decay, share the checks of the rest."""
+    if len(groups) == 1:
+        return [read_one(groups[0])]
+    rate_at, configs = config._fields.index("lr"), []
+    keys = [*(key for key in config._fields if key != "lr" and key not in _BETAS), "betas", "differentiable"]
+    known: dict[tuple, list[Any]] = {}
+    for group in groups:
+        try:
+            values = known.setdefault(tuple(map(group.get, keys)), [])
+        except TypeError:  # such as betas in a list
+            values = []
+        if values:
+            values[rate_at] = checks.learning_rate("lr", group["lr"])
+        else:
+            values += read_one(group)
+        configs.append(tuple.__new__(config, values))
+    return configs
+
+
 @functools.cache
 def _fields(config: type) -> list[tuple[str, str, Callable[[str, Any], Any] | None]]:
     """Each field's key, its name in an error, and its check, which a flag lacks."""

@@ -1,9 +1,9 @@
 """Writing `.grad`, for the classes that do."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Sequence
-from itertools import repeat
-from operator import attrgetter, is_not
+from itertools import compress, repeat
+from operator import attrgetter, is_, is_not
 from typing import Any
 
 import torch
@@ -40,11 +40,11 @@ class SetAside:
 
 def outputs(params: list[Any], earlier: list[Any]) -> list[Tensor | None]:
     """Where each new gradient goes: into the `.grad` that is there, if that can be written in place."""
+    if all(map(is_, earlier, repeat(None))):  # the usual case, with little Python for each
+        reached = list(compress(params, map(is_not, params, repeat(None))))
+        if list(map(attrgetter("dtype"), reached)) == list(map(attrgetter("grad_dtype"), reached)):
+            return [None if param is None else torch.empty_like(param) for param in params]
     uses = Counter(sharding.local(grad).data_ptr() for grad in earlier if grad is not None)
-    if not uses and all(map(is_not, params, repeat(None))):
-        dtypes = list(map(attrgetter("dtype"), params))
-        if dtypes == list(map(attrgetter("grad_dtype"), params)):
-            return list(map(torch.empty_like, params))  # the usual case, without a Python call for each
     return [None if param is None else _output(param, grad, uses) for param, grad in zip(params, earlier)]
 
 
@@ -62,6 +62,10 @@ def _output(param: Tensor, grad: Tensor | None, uses: Counter[int]) -> Tensor:
 
 def deliver(params: Sequence[Tensor], earlier: Sequence[Any], targets: Sequence[Any]) -> None:
     """Make what kernels wrote into `outputs` the parameters' gradients."""
+    if all(map(is_, earlier, repeat(None))):  # the usual case, without a Python step for each
+        reached = list(map(is_not, targets, repeat(None)))
+        deque(map(setattr, compress(params, reached), repeat("grad"), compress(targets, reached)), maxlen=0)
+        return
     in_place = []
     for param, grad, target in zip(params, earlier, targets):
         if target is not grad:

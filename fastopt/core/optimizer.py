@@ -43,7 +43,6 @@ class Optimizer(torch.optim.Optimizer):
         self.compensate = compensate
         self._plan: Plan | None = None
         self._planned_for: tuple = ()
-        self._planned_counters: list[Tensor] = []
         self._listed: list[list[int]] = []  # each group's parameters, by id, so as not to keep replaced ones alive
 
     def _config(self, group: Group) -> Any:
@@ -148,8 +147,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _still_holds(self, plan: Plan, operands: Operands) -> bool:
         try:
-            counters = list(map(Tensor.data_ptr, self._counters()))
-            return counters == list(map(Tensor.data_ptr, self._planned_counters)) and plan.bind(operands, self.state)
+            return plan.bind(operands, self.state, self._counters())
         except (KeyError, TypeError, AttributeError, RuntimeError):
             return False  # state is missing or a tensor is of a new kind; planning mends that, or names the fault
 
@@ -174,8 +172,8 @@ class Optimizer(torch.optim.Optimizer):
         self._store(fitted)
         for group, counter in zip(self.param_groups, counters):
             group[self._counter] = counter  # type: ignore[index]
-        self._planned_counters = list(map(Tensor.detach, counters))  # so that their addresses cannot be reused
-        if not plan.bind(operands, self.state):
+        plan.keep_counters(counters)
+        if not plan.bind(operands, self.state, counters):
             raise RuntimeError(f"{self._name} was given a gradient whose shard does not fit its parameter's.")
         return plan
 
@@ -313,7 +311,7 @@ class Optimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         keys = {id(key): key for key in self.state}  # ids mean nothing in a copy, and these objects go with it
         listed = [list(map(keys.get, ids)) for ids in self._listed]
-        return attributes_to_copy(self) | {"_plan": None, "_planned_counters": [], "_listed": listed}
+        return attributes_to_copy(self) | {"_plan": None, "_listed": listed}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

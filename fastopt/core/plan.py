@@ -1,6 +1,6 @@
 """Sorting a step's tensors into batches, and keeping that order for as long as it holds."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import chain, repeat
 from operator import add, is_, itemgetter, le
@@ -41,9 +41,9 @@ class Plan:
         self.unmanaged_state: dict[Tensor, dict[str, Any]] = {}  # lets those share a launch; never saved
         self._params, self._groups, self._vectors = operands.params, operands.groups, operands.vectors
         members = {id(operands.params[index]) for index in signatures}
-        outsiders = [index for index, param in enumerate(operands.params) if id(param) not in members]
-        self._pick_outsiders = picker(outsiders, len(operands.params))
+        self._outsiders = [index for index, param in enumerate(operands.params) if id(param) not in members]
         self._spans = [bytes_spanned(sharding.local(param)) for batch in self.batches for param in batch.params]
+        self._has_state = any(batch.slots for batch in self.batches)
         self._state_keys: list[Any] | None = None
         self._pick_states: list[Any] = []
 
@@ -58,21 +58,28 @@ class Plan:
             batch.backend = backends.choose_by_rehearsal(backend, batch.device, partial(launches, batch)).package
             self._untried.pop()
 
-    def cover(self, devices: Iterable[torch.device]) -> None:
-        """Make sure of a batch on each of these devices, if only an empty one, to advance the counters there."""
-        for device in dict.fromkeys(devices):
+    def keep_counters(self, counters: list[Tensor]) -> None:
+        """Have each group's counter advanced by the last batch on its device, when the others have read it."""
+        for device in dict.fromkeys(counter.device for counter in counters):
             if all(batch.device != device for batch in self.batches):
                 self.batches.append(Batch.empty(device, backends.REFERENCE))
+        last = {batch.device: batch for batch in self.batches}
+        self.advances = {batch: [last[counter.device] is batch for counter in counters] for batch in self.batches}
+        self.counters = list(map(Tensor.detach, counters))  # while these aliases live, their addresses are not reused
+        self._counter_addresses = list(map(Tensor.data_ptr, counters))
 
-    def bind(self, operands: Operands, states: States) -> bool:
+    def bind(self, operands: Operands, states: States, counters: list[Any]) -> bool:
         """Give each batch its tensors, and say whether the plan still describes them."""
         if not (
             operands.groups == self._groups
+            and list(map(Tensor.data_ptr, counters)) == self._counter_addresses
             and operands.vectors == self._vectors
             and all(map(is_, operands.params, self._params))
-            and all(map(is_, chain.from_iterable(map(self._pick_outsiders, operands.columns.values())), repeat(None)))
         ):
             return False
+        for column in operands.columns.values() if self._outsiders else ():
+            if not all(map(is_, map(column.__getitem__, self._outsiders), repeat(None))):
+                return False
         have_moved = False
         for batch, own in zip(self.batches, self._states_of_batches(states)):
             addresses = batch.addresses
@@ -83,7 +90,7 @@ class Plan:
 
     def _states_of_batches(self, states: States) -> list[list[dict[str, Any]]]:
         """Found by place, since hashing a tensor is a call into Python."""
-        if not any(batch.slots for batch in self.batches):
+        if not self._has_state:
             return [[] for _ in self.batches]
         if self.unmanaged_state:
             states = {**states, **self.unmanaged_state}
@@ -97,10 +104,9 @@ class Plan:
 
     def _share_no_memory(self) -> bool:
         """Whether no two weights overlap, and no state has become a weight or other state."""
-        everything = list(
-            filter(None, chain.from_iterable(each for b in self.batches for each in b.addresses.values()))
-        )
-        starts = list(chain.from_iterable(batch.addresses.get("weight", ()) for batch in self.batches))
+        batches = [batch for batch in self.batches if batch.params]
+        everything = list(filter(None, chain(*(batch.addresses[name] for batch in batches for name in batch.arrays))))
+        starts = list(chain(*(batch.addresses["weight"] for batch in batches)))
         ends = sorted(map(add, starts, self._spans))
         return len(set(everything)) == len(everything) and all(map(le, ends, sorted(starts)[1:]))
 
@@ -129,6 +135,8 @@ class Plan:
 
     def sum_over_all(self, values: Mapping[Batch, Tensor]) -> Tensor:
         """The sum of the batches' values over all batches and shards, on the first one's device."""
+        if len(values) == 1 and next(iter(values)).mesh_sum is None:
+            return next(iter(values.values()))
         sums = ((mesh_sum, _add(list(own.values()))) for mesh_sum, own in _by_mesh(values).items())
         return _add([own if mesh_sum is None else mesh_sum(own) for mesh_sum, own in sums])
 

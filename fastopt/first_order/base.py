@@ -7,9 +7,10 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
-from fastopt.compat import grad_scaler
 from fastopt.compat.dynamo import never_compiled
+from fastopt.compat.grad_scaler import leave_scaling_to, scale_and_overflow
 from fastopt.core import backends, config, sharding
 from fastopt.core.batch import Batch, Operands
 from fastopt.core.declarations import Algorithm, Slot
@@ -34,7 +35,7 @@ class FirstOrderOptimizer(Optimizer):
 
     def __init__(self, params: Any, defaults: Group, backend: str, compensate: bool, fused_amp: bool) -> None:
         super().__init__(params, defaults, backend, compensate)
-        grad_scaler.leave_scaling_to(self, fused_amp)
+        leave_scaling_to(self, fused_amp)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, after running `closure`, whose result is returned."""
@@ -59,49 +60,40 @@ class FirstOrderOptimizer(Optimizer):
 
     @never_compiled  # addresses cannot be traced
     def _step(self) -> None:
-        configs = list(map(self._config, self.param_groups))
+        configs = config.read_each(self._algorithm.config, self.param_groups, self._config)
         params, groups = self._listing()
         operands = Operands(params, groups, {"grad": list(map(_GRAD, params))})
         switches = [bool(group[key]) for key in self._switches for group in self.param_groups]
         with torch.no_grad(), self._planned(operands, switches) as plan:
-            counters = self._counters()
-            devices = [counter.device for counter in counters]
-            plan.cover(devices)
-            clipping, (grad_scale, found_inf) = self._clipping(plan, configs), grad_scaler.scale_and_overflow(self)
-            last = {batch.device: batch for batch in plan.batches}
-
-            def stages_of(batch: Batch) -> Stages:
-                # The last batch on a counter's device advances it, when the others have read it.
-                advances = [last[device] is batch for device in devices]
-                step = Step(
-                    config.with_rates_on(batch.device, configs),
-                    counters if all(advances) else [counter.to(batch.device) for counter in counters],
-                    advances,
-                    _float_on(batch.device, grad_scale),
-                    _float_on(batch.device, found_inf),
-                    clipping,
-                )
-                return backends.module(batch.backend, "first_order").take_step(batch, self._algorithm, step)
-
-            plan.try_kernels(self.backend, lambda batch: _run_alone(stages_of(batch)))
-            self._run(plan, {batch: stages_of(batch) for batch in plan.batches})
+            clipping = self._clipping(plan, configs)
+            plan.try_kernels(self.backend, lambda batch: _run_alone(self._stages(plan, batch, configs, clipping)))
+            self._run(plan, {batch: self._stages(plan, batch, configs, clipping) for batch in plan.batches})
             for batch in plan.batches:
-                torch.autograd.graph.increment_version(batch.having("grad", batch.params))
+                increment_version(batch.having("grad", batch.params))
+
+    def _stages(self, plan: Plan, batch: Batch, configs: list[Any], clipping: Clipping | None) -> Stages:
+        device, advances, (grad_scale, found_inf) = batch.device, plan.advances[batch], scale_and_overflow(self)
+        counters = plan.counters if all(advances) else [counter.to(device) for counter in plan.counters]
+        scaling = _float_on(device, grad_scale), _float_on(device, found_inf)
+        step = Step(config.with_rates_on(device, configs), counters, advances, *scaling, clipping)
+        return backends.module(batch.backend, "first_order").take_step(batch, self._algorithm, step)
 
     def _run(self, plan: Plan, stages: dict[Batch, Stages]) -> None:
         """Take all batches through their stages together, answering what they ask for in between."""
         answers: dict[Batch, Any] = dict.fromkeys(stages)
-        while answers:
+        while True:
             requests = {}
             for batch, answer in answers.items():
                 try:
                     requests[batch] = stages[batch].send(answer)
                 except StopIteration:
                     continue
+            if not requests:
+                return
             values = {batch: request.values for batch, request in requests.items()}
             if any(isinstance(request, OverAllTensors) for request in requests.values()):
                 total = self._sum_over_all(plan, values)
-                answers = {batch: total.to(value) for batch, value in values.items()}
+                answers = {batch: total if total is value else total.to(value) for batch, value in values.items()}
             else:
                 answers = plan.sum_over_shards(values)
 
@@ -114,6 +106,8 @@ def _run_alone(stages: Stages) -> None:
 
 
 def _float_on(device: torch.device, value: Any) -> Tensor | None:
+    if value is None:
+        return None
     if not isinstance(value, Tensor):
         return torch.full((), value, dtype=torch.float32, device=device) if value else None
     return sharding.local(value).to(device, torch.float32).reshape(())

@@ -170,7 +170,7 @@ class MultiTaskOptimizer(Optimizer):
             batch: backends.function(batch.backend, "statistics")(batch, each) for batch, each in zip(batches, merges)
         }
         total = add_up(own)
-        sums = [total.to(each) for each in own.values()]
+        sums = [total if total is each else total.to(each) for each in own.values()]
         for batch, *arguments in zip(batches, merges, sums, self._weights(batches, merges, sums)):
             backends.function(batch.backend, "combine")(batch, *arguments)
 

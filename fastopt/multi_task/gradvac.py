@@ -148,6 +148,9 @@ class GradVac(MultiTaskOptimizer):
         if self.rho_T.is_meta and device.type != "meta":
             self._running = _Running.blank(shape, self._running.seed)
         running, targets = self._running, self.rho_T
+        found = (targets.shape, targets.dtype, targets.device, running.merges.device, targets.is_contiguous())
+        if found == (shape, dtype, device, device, True):
+            return
         with torch.inference_mode(False):  # later merges may run outside it
             if targets.dim() == 3 and targets.shape[1:] == shape[1:] and len(targets) < shape[0]:
                 targets = torch.cat([targets, targets.new_zeros(shape[0] - len(targets), *shape[1:])])
@@ -163,7 +166,7 @@ class GradVac(MultiTaskOptimizer):
         running, always, first = self._running, self.target_update == "always", batches[0]
         vaccine = Vaccine(running.targets, running.merges, running.seed % (2**32 - 5), float(self.beta), always)
         weights = backends.function(first.backend, "gradvac")(first, merges[0], vaccine, sums[0])
-        return [weights.to(each) for each in sums]
+        return [weights, *map(weights.to, sums[1:])]
 
     # Checkpoints
 

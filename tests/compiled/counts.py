@@ -10,7 +10,7 @@ from bench import standin
 from tests.compiled import variants
 from tests.simulators import sasscost
 
-PER_TENSOR_KERNELS = ("_probe", "_prepare", "_add_partials", "_gradvac_weights", "_metabalance_weights")
+PER_TENSOR_KERNELS = ("_probe", "prepare_scalars", "_add_partials", "_gradvac_weights", "_metabalance_weights")
 
 
 def launches(family):

@@ -1,0 +1,132 @@
+"""The kernels of a first-order step, into which an algorithm's rule is compiled. `first_order.py` launches them."""
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from fastopt.kernels import access, sweep
+from fastopt.kernels.layout import Address
+from fastopt.kernels.precision import Cell, Stored, load
+from fastopt.kernels.runtime import inline
+from fastopt.kernels.sweep import Sweep
+
+
+class Header(NamedTuple):
+    grad_scale: Address
+    found_inf: Address
+    has_norm: bool = False  # whether G, the norm of all gradients, is worked out
+    grad_norm: Address = None
+    max_norm: float = math.inf
+    skip_nonfinite: bool = False
+
+
+class _GradientSums(NamedTuple):
+    square: float
+
+
+@inline
+def _add_square(tile: tl.tuple, scalars: tl.tuple, so_far: _GradientSums) -> _GradientSums:
+    grad = load(tile.grad)
+    return _GradientSums(tl.fma(grad, grad, so_far.square))
+
+
+GRADIENT_NORM = Sweep(_add_square, reads=("grad",), sums=_GradientSums)
+
+
+@triton.jit
+def gradient_norm(
+    table: tl.tensor, chunks: tl.tensor, partials: tl.tensor, LAYOUT: tl.constexpr, LOOP: tl.constexpr
+) -> None:
+    work = sweep.own_work(table, chunks, LAYOUT, LOOP)
+    unscale = 1.0 / access.scalar_at(access.header(table, LAYOUT).grad_scale, tl.float32, 1.0)
+    sweep.run(work, work.addresses.grad != 0, (), unscale, partials, LAYOUT, LOOP)
+
+
+@triton.jit
+def prepare_scalars(
+    table: tl.tensor, grad_square: tl.tensor, prepared: tl.tensor,
+    LAYOUT: tl.constexpr, LANES: tl.constexpr, PREPARE: tl.constexpr, PREPARED: tl.constexpr,
+) -> None:  # fmt: skip
+    header = access.header(table, LAYOUT)
+    factor = 1.0 / access.scalar_at(header.grad_scale, tl.float32, 1.0).to(tl.float64)
+    skip = access.scalar_at(header.found_inf, tl.float32, 0.0) != 0
+    norm = tl.sqrt(tl.load(grad_square, mask=header.has_norm, other=0.0))
+    tl.store(header.grad_norm.to(tl.pointer_type(tl.float32)), norm, (header.grad_norm != 0) & (tl.program_id(0) == 0))
+    skip = tl.where(norm < float("inf"), skip, tl.where(header.skip_nonfinite, True, skip))
+    clipped = tl.where(norm <= header.max_norm, factor, factor / (norm / header.max_norm))
+    factor = tl.where(header.max_norm < float("inf"), clipped, factor)
+
+    tensor, exists = access.own_tensors(table, LAYOUT, LANES)
+    row = access.row_of(table, tensor, LAYOUT)
+    group = table + access.column(row, "group", LAYOUT)
+    is_stepped = tl.where(skip, False, exists & (access.column(row, "grad", LAYOUT) != 0))
+    scalars = PREPARE(access.config(group, LAYOUT), _scalar_state(table, row, is_stepped, LAYOUT, True))
+    own = PREPARED.cls(skip=skip, grad_factor=factor, scalars=scalars)
+    access.pack(prepared + tensor * PREPARED.words, own, exists, PREPARED)
+
+
+@inline
+def _scalar_state(
+    table: tl.tensor, row: tl.tensor, mask: tl.tensor, LAYOUT: tl.constexpr, COUNTS: tl.constexpr
+) -> tl.tuple:
+    """A tensor's 0-dim slots. With `COUNTS`, a counter gives this step's count, and a tensor's own is advanced."""
+    return LAYOUT.ScalarState(
+        *[_scalar(table, row, mask, name, LAYOUT.kind(name), LAYOUT, COUNTS) for name in LAYOUT.scalar_slots()]
+    )
+
+
+@inline
+def _scalar(
+    table: tl.tensor, row: tl.tensor, mask: tl.tensor,
+    NAME: tl.constexpr, KIND: tl.constexpr, LAYOUT: tl.constexpr, COUNTS: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    if KIND == "group counter" and COUNTS:
+        counter = access.group_facts(table + access.column(row, "group", LAYOUT), LAYOUT).counter
+        value = (tl.load(counter.to(tl.pointer_type(tl.int64))) + 1).to(tl.float64)
+    elif KIND == "counter" and COUNTS:
+        pointer = access.column(row, NAME, LAYOUT).to(tl.pointer_type(LAYOUT.dtype(NAME)))
+        value = tl.load(pointer, mask, 0.0).to(tl.float64) + 1.0
+        tl.store(pointer, value, mask)
+    elif KIND == "diagnostic" or (KIND == "value" and COUNTS):
+        pointer = access.column(row, NAME, LAYOUT).to(tl.pointer_type(LAYOUT.dtype(NAME)))
+        value = Cell(Stored(tl.load(pointer, mask, 0) if KIND == "value" else (), pointer), (), mask, ())
+    else:
+        value = ()
+    return value
+
+
+def run_sweep(
+    table: tl.tensor, totals: tl.tensor, chunks: tl.tensor, prepared: tl.tensor, partials: tl.tensor,
+    LAYOUT: tl.constexpr, LOOP: tl.constexpr, PREPARED: tl.constexpr, TOTALS: tl.constexpr, ADVANCES: tl.constexpr,
+) -> None:  # fmt: skip
+    work = sweep.own_work(table, chunks, LAYOUT, LOOP)
+    chunk, row = work.chunk, work.row
+    own = access.unpack(prepared + chunk.tensor * PREPARED.words, PREPARED)
+    is_stepped = tl.where(own.skip, False, access.column(row, "grad", LAYOUT) != 0)
+    if LOOP.begin is None:
+        scalars = own.scalars
+    else:
+        state = _scalar_state(table, row, is_stepped & (chunk.start == 0), LAYOUT, False)
+        earlier = access.unpack(totals + chunk.tensor * TOTALS.words, TOTALS)
+        scalars = LOOP.begin(own.scalars, earlier, state, access.column(row, "whole_numel", LAYOUT))
+    sweep.run(work, is_stepped, scalars, own.grad_factor, partials, LAYOUT, LOOP)
+    if ADVANCES:  # noqa: SIM102, as the first is decided when compiling
+        if tl.where(own.skip, False, tl.program_id(0) == 0):
+            _advance_group_counters(table, LAYOUT)
+
+
+@inline
+def _advance_group_counters(table: tl.tensor, LAYOUT: tl.constexpr) -> None:
+    """Not in `prepare_scalars`, whose programs would race with those that read them."""
+    counts = access.counts(table, LAYOUT)
+    first = counts.groups * 0
+    while first < counts.groups:
+        group = first + tl.arange(0, 1024)
+        facts = access.group_facts(
+            table + counts.first_group + tl.minimum(group, counts.groups - 1) * LAYOUT.group_words, LAYOUT
+        )
+        counter, advances = facts.counter.to(tl.pointer_type(tl.int64)), facts.advances & (group < counts.groups)
+        tl.store(counter, tl.load(counter, advances) + 1, advances)
+        first += 1024
