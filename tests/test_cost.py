@@ -149,3 +149,23 @@ def test_bytes_per_element_of_a_merge(cls, tasks, reaching):
         cost = measure(method.merge)
     assert 8 * reaching + 4 <= cost.bytes / sum(map(torch.numel, params)) <= 1.03 * (8 * reaching + 4)
     assert cost.wide_share > 0.98 and cost.launches <= 6
+
+
+@pytest.mark.parametrize("itemsize", [4, 2])
+@pytest.mark.parametrize("cls", [fastopt.Lamb, fastopt.MetaBalance, fastopt.GradVac])
+def test_a_program_that_only_reads_reads_64_kb_of_a_large_model(cls, itemsize, monkeypatch, launches):
+    from fastopt.kernels import runtime
+
+    dtype, tasks = torch.float32 if itemsize == 4 else torch.bfloat16, 1 if cls is fastopt.Lamb else 2
+    (param,), programs = [nn.Parameter(torch.zeros(25_000_000, dtype=dtype, device=DEVICE))], []
+    optimizer = cls([param], backend="triton") if tasks == 1 else build_method(cls, [param], 2, backend="triton")
+    param.grad = param.detach()
+    if tasks > 1:
+        optimizer.backward([param.sum(), param.sum()])
+    monkeypatch.setattr(
+        runtime.Launch, "__call__", lambda own, *_: programs.append((own.kernel.__name__, own._grid[0]))
+    )
+    optimizer.step()
+    launches += [name for name, _ in programs]
+    (readers,) = [each for name, each in programs if name in ("gradient_norm", "_statistics")]
+    assert 512 <= readers <= 1 + tasks * param.nbytes / 65536

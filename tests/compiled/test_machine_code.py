@@ -28,7 +28,7 @@ def test_the_first_order_sweeps(capability):
     for loop in loops:
         assert_streams(loop, registers=128)
         assert loop["depth"] <= 3 and loop["per_byte"] <= (1.6 if loop["itemsize"] == 4 else 2.6), loop
-        assert loop["misaligned_rounds"] <= 2, loop
+        assert loop["misaligned_rounds"] == 1, loop
 
 
 @ARCHITECTURES
