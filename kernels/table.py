@@ -21,6 +21,7 @@ from fastopt.kernels.tuning import TUNING
 from fastopt.kernels.workspace import Chunks, Workspace
 
 _LANES = 32  # tensors for each program of a per-tensor kernel
+_EMPTY = 16  # the address of a tensor without elements, since its own, 0, means that there is no tensor
 _RATE_FIELDS = {torch.float32: "lr_float32", torch.float64: "lr_float64"}
 Built = TypeVar("Built")
 
@@ -107,10 +108,7 @@ class Table:
             if (source := columns[name][place]) is not None:
                 columns[name][place] = torch.empty_like(columns["weight"][place], dtype=source.dtype).copy_(source)
         for name in batch.operand_names:
-            if batch.presence(name) is None:
-                self._write(name, map(Tensor.data_ptr, columns[name]))
-            else:
-                self._write(name, [0 if tensor is None else tensor.data_ptr() for tensor in columns[name]])
+            self._write(name, [0 if tensor is None else tensor.data_ptr() or _EMPTY for tensor in columns[name]])
 
     def _write_groups(self, configs: Sequence[Any], counters: Sequence[Tensor], advances: Sequence[bool]) -> None:
         pack, size = self.layout.group_struct.pack_into, 8 * self.layout.group_words

@@ -140,7 +140,12 @@ def test_dtypes_and_layouts_mix(cls, backend):
     grads = task_gradients(params, 3, 0)
     result = merged(build(cls, params, 3, backend=backend), params, grads)
     expected = merged(build(cls, singles, 3, backend="reference"), singles, grads)
-    assert_close(result, [grad.to(param.dtype) for grad, param in zip(expected, params)])
+    for grad, exact in zip(result, expected):
+        if grad.dtype == torch.float32:
+            assert_close([grad], [exact])
+        else:  # summed in float32, so a value near a tie may round to either neighbour
+            spacing = torch.finfo(grad.dtype)
+            torch.testing.assert_close(grad, exact.to(grad.dtype), rtol=spacing.eps, atol=spacing.eps * spacing.tiny)
     assert result[1].stride() == params[1].stride()
 
 
