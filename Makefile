@@ -10,14 +10,14 @@ ON_MOCK_GPUS := $(SIMULATORS)/cudasim/run --gpus 2
 .PHONY: test simulate bench gpu-check lint
 
 test: $(VENV)/.dev
-	$(PYTEST) -n 2
+	$(PYTEST) -n 2 --dist worksteal
 
 # Everything that can be checked of the kernels without a GPU. It needs Linux, gcc and a CUDA 13 build of PyTorch.
 simulate: $(VENV)/.dev
 	$(ON_PTXSIM) $(SIMULATORS)/ptxsim/selftest.py --noconftest
 	$(ON_MOCK_GPUS) $(PYTEST) $(SIMULATORS)/cudasim/selftest.py --noconftest
-	$(PYTEST) -n 2 tests/compiled
-	$(ON_PTXSIM) -n 2 -m kernel --ignore tests/stacks  # ranks interpret in their own processes
+	$(PYTEST) -n 2 --dist worksteal tests/compiled
+	$(ON_PTXSIM) -n 2 --dist worksteal -m kernel --ignore tests/stacks  # ranks interpret in their own processes
 	$(ON_MOCK_GPUS) --lag $(PYTEST) -n 2 tests/test_gpu.py tests/test_pretrained.py
 	$(ON_MOCK_GPUS) $(PYTEST) tests/stacks/test_gpus.py
 

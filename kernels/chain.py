@@ -72,13 +72,9 @@ class Smoothing(NamedTuple):
 
 @inline
 def _smoothing(
-    gain: tl.tensor,
-    decay: tl.tensor,
-    momentum: tl.tensor,
-    average: tl.tensor,
-    correction: tl.tensor,
+    gain: tl.tensor, decay: tl.tensor, momentum: tl.tensor, average: tl.tensor, correction: tl.tensor,
     gathered: tl.tensor,
-) -> Smoothing:
+) -> Smoothing:  # fmt: skip
     return Smoothing(
         gain=tl.cast(gain, tl.float32),
         decay=tl.cast(decay, tl.float32),
@@ -218,7 +214,7 @@ def _sweep(
 
 def _build(table: Table, stage: Sweep) -> tuple[Launch, sums.Adder]:
     loop, squares = loop_of(stage, table.layout, table.tuning.warps), record_of(Squares)
-    chunks = table.chunks(table.tuning.chunk(table.elements, loop.tile))
+    chunks = table.chunks(loop.tile)
     add_up = (
         sums.over_the_batch(table, chunks) if stage.sums is KLSum else sums.per_tensor(table, chunks, squares.words)
     )
@@ -239,7 +235,7 @@ def _run(table: Table, stage: Sweep, with_sums: bool, kl_sum: Tensor | None = No
 
 def raw_stage(batch: Batch, chain: Chain) -> Tensor | None:
     if batch.table is None:
-        batch.table = Table(batch, Header, chain.configs)
+        batch.table = Table(batch, Header, chain.configs, having="direction")
     table: Table = batch.table
     table.upload(batch, Header(chain.factor, chain.gathered, chain.kl_clip or 0.0), chain.configs)
     table.copy_weights_in(batch)
@@ -255,4 +251,4 @@ def final_stage(batch: Batch, chain: Chain, kl_sum: Tensor | None) -> None:
     _run(table, _STEP, rescales)
     if rescales:
         _run(table, _RESCALE, False)
-    table.copy_weights_out(batch, having="direction")
+    table.copy_weights_out(batch)

@@ -128,8 +128,7 @@ def _combine(
 
 def _build(table: Table, count: int) -> Launch:
     terms = _terms_of(count, max(map(table.layout.itemsize, ("task0", "output"))), table.tuning.warps)
-    chunks = table.chunks(table.tuning.chunk(table.elements, terms.tile))
-    return table.per_chunk(_combine, chunks, TERMS=terms, maxnreg=ROOMY_REGISTERS)
+    return table.per_chunk(_combine, table.chunks(terms.tile), TERMS=terms, maxnreg=ROOMY_REGISTERS)
 
 
 def combine(batch: Batch, merge: Merge, totals: Tensor, weights: Tensor) -> None:

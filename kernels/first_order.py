@@ -31,9 +31,7 @@ class Rule:
     """An algorithm on the device."""
 
     scalars: type  # a NamedTuple of what a tensor's sweeps need to know: floats, bools, and NamedTuples of those
-    prepare: (
-        Any  # (config, state) -> scalars, once for each tensor. `state` has its counts, and a `Cell` for other scalars
-    )
+    prepare: Any  # (config, state) -> scalars, for each tensor. `state` has its counts, and a `Cell` for other scalars
     sweeps: tuple[Sweep, ...]
     variants: Mapping[str, tuple[Sweep, ...]] = field(default_factory=dict)  # where a group has that setting on
 
@@ -48,7 +46,7 @@ def take_step(batch: Batch, algorithm: Algorithm, step: Step) -> Stages:
     rule: Rule = backends.module(backends.KERNELS, algorithm.name).RULE
     if batch.table is None:
         group_slots = [slot for slot in algorithm.slots if slot.kind == "group counter"]
-        batch.table = Table(batch, Header, step.configs, group_slots)
+        batch.table = Table(batch, Header, step.configs, "grad", group_slots)
     table: Table = batch.table
     table.upload(batch, _header(batch, step), step.configs, step.counters, step.advances)
 
@@ -65,12 +63,12 @@ def take_step(batch: Batch, algorithm: Algorithm, step: Step) -> Stages:
         launch(table.words, totals)
         if add_up is not None:
             totals = add_up() if batch.mesh_sum is None else (yield OverShards(add_up()))
-    table.copy_weights_out(batch, having="grad")
+    table.copy_weights_out(batch)
 
 
 def _build_gradient_norm(table: Table) -> tuple[Launch, Any]:
     loop = loop_of(GRADIENT_NORM, table.layout, table.tuning.warps)
-    chunks = table.chunks(table.tuning.chunk(table.elements, loop.tile * loop.tiles_at_once, loop.bytes_per_element))
+    chunks = table.chunks(loop.tile * loop.tiles_at_once, only_reads=loop.bytes_per_element)
     partials = sums.partials_of(table, chunks, 1)
     launch = table.per_chunk(gradient_norm, chunks, partials, LOOP=loop, maxnreg=SWEEP_REGISTERS)
     return launch, sums.over_the_batch(table, chunks)
@@ -92,7 +90,7 @@ def _build_sweeps(table: Table, rule: Rule, variant: str | None, has_counters: b
     sweeps = rule.sweeps if variant is None else rule.variants[variant]
     for each in sweeps:
         loop = loop_of(each, table.layout, table.tuning.warps)
-        chunks = table.chunks(table.tuning.chunk(table.elements, loop.tile))
+        chunks = table.chunks(loop.tile)
         entries = loop.sums.words if loop.sums else 0
         launch = table.per_chunk(
             kernel_named(loop.name, run_sweep), chunks,

@@ -141,22 +141,15 @@ def _build(table: Table, count: int, pairs: bool, entries: int, vectors: int) ->
     itemsize = table.layout.itemsize("task0")
     products = _products_of(count, pairs, itemsize, table.tuning.warps)
     tile = products.threads * products.width * products.tiles_at_once
-    chunks = table.chunks(table.tuning.chunk(table.elements, tile, products.side * itemsize, cost=-(-entries // 8)))
+    chunks = table.chunks(tile, products.side * itemsize, cost=-(-entries // 8))
     partials = sums.partials_of(table, chunks, entries * products.warps)
     totals = table.workspace.scratch("totals", vectors * entries + 1)
-    times = (products.blocks, products.blocks if products.is_blocked else 1)
+    times, arguments = (products.blocks, products.blocks if products.is_blocked else 1), (totals, vectors * entries)
     launch = table.per_chunk(
-        _statistics,
-        chunks,
-        partials,
-        totals,
-        vectors * entries,
-        times=times,
-        PRODUCTS=products,
-        maxnreg=ROOMY_REGISTERS,
+        _statistics, chunks, partials, *arguments, times=times, PRODUCTS=products, maxnreg=ROOMY_REGISTERS
     )
     bounds = chunks.bounds(table.vectors, vectors)
-    return launch, sums.between(table, chunks, bounds, entries, totals, products.warps, flags=True)
+    return launch, sums.between(table, chunks, bounds, entries, totals, products.warps, any_order=pairs, flags=True)
 
 
 def statistics(batch: Batch, merge: Merge) -> Tensor:

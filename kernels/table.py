@@ -34,16 +34,18 @@ class Table:
         batch: Batch,
         header: type,
         configs: Sequence[Any],
+        having: str,
         group_slots: Sequence[Slot] = (),
         with_weights: bool = True,
     ) -> None:
+        """`having` is the operand without which a tensor sits a step out."""
         weights, working = batch.columns["weight"], working_dtype(batch.dtypes["weight"])
         columns = (*batch.dtypes.items(), *((slot.key, slot.dtype or working) for slot in batch.slots))
         config: Any = type(configs[0]) if configs else None
         self.layout = layout = layout_of(header, config, (*group_slots, *batch.slots), columns)
         self.device, self.tensors, self.tuning = batch.device, len(weights), copy.copy(TUNING)
-        self.numels = list(map(Tensor.numel, weights))
-        self.elements, self.vectors = sum(self.numels), batch.vectors or range(self.tensors)
+        self._having, self._numels = having, list(map(Tensor.numel, weights))
+        self._has_empty_tensors, self.vectors = 0 in self._numels, batch.vectors or range(self.tensors)
         self.workspace = Workspace(batch.device)
 
         self._groups_at = layout.rows_at + self.tensors * layout.row.words
@@ -83,6 +85,8 @@ class Table:
         self._write_operands(batch)
         self._write_groups(configs, counters, advances)
         self.words = self._send(self._host)
+        # Chunk sizes follow this, and sums the chunks. A resumed run has other idle tensors, so those must not count.
+        self._elements = 1 << sum(batch.having(self._having, self._numels)).bit_length()
 
     def _write(self, column: str, values: Iterable[int]) -> None:
         row = self.layout.row
@@ -100,15 +104,16 @@ class Table:
 
     def _write_operands(self, batch: Batch) -> None:
         columns = batch.columns
-        if batch.misplaced:
-            columns.update(
-                {name: columns[name].copy() for name in batch.operand_names}
-            )  # the caller's stay as they are
+        for name in batch.operand_names if batch.misplaced else ():
+            columns[name] = columns[name].copy()  # the caller's stay as they are
         for name, place in batch.misplaced:
             if (source := columns[name][place]) is not None:
                 columns[name][place] = torch.empty_like(columns["weight"][place], dtype=source.dtype).copy_(source)
         for name in batch.operand_names:
-            self._write(name, [0 if tensor is None else tensor.data_ptr() or _EMPTY for tensor in columns[name]])
+            if batch.presence(name) is None and not self._has_empty_tensors:
+                self._write(name, map(Tensor.data_ptr, columns[name]))
+            else:
+                self._write(name, [0 if tensor is None else tensor.data_ptr() or _EMPTY for tensor in columns[name]])
 
     def _write_groups(self, configs: Sequence[Any], counters: Sequence[Tensor], advances: Sequence[bool]) -> None:
         pack, size = self.layout.group_struct.pack_into, 8 * self.layout.group_words
@@ -126,20 +131,22 @@ class Table:
         for place, dense in self._dense_weights.items():
             dense.copy_(batch.columns["weight"][place])
 
-    def copy_weights_out(self, batch: Batch, having: str) -> None:
+    def copy_weights_out(self, batch: Batch) -> None:
         for place, dense in self._dense_weights.items():
-            if batch.columns[having][place] is not None:
+            if batch.columns[self._having][place] is not None:
                 batch.columns["weight"][place].copy_(dense)
 
-    def chunks(self, size: int) -> Chunks:
+    def chunks(self, tile: int, only_reads: int = 0, cost: int = 1) -> Chunks:
+        """Of the size that `Tuning.chunk` gives for this step."""
+        size = self.tuning.chunk(self._elements, tile, only_reads, cost)
         if size not in self._chunks:
-            self._chunks[size] = Chunks(self.workspace, self.numels, size)
+            self._chunks[size] = Chunks(self.workspace, self._numels, size)
         return self._chunks[size]
 
     def once(self, build: Callable[..., Built], *key: Any) -> Built:
         """`build(table, *key)`, worked out at its first use. Launches are built so, to keep a step's Python short."""
-        if (built := self._built.get((build, key))) is None:
-            built = self._built[build, key] = build(self, *key)
+        if (built := self._built.get((build, key, self._elements))) is None:
+            built = self._built[build, key, self._elements] = build(self, *key)
         return built
 
     def per_tensor(self, kernel: Any, *arguments: Any, **constants: Any) -> Launch:

@@ -24,7 +24,7 @@ class Header(NamedTuple):
 
 def uploaded_table(batch: Batch, merge: Merge) -> Table:
     if batch.table is None:
-        batch.table = Table(batch, Header, merge.configs, with_weights=False)
+        batch.table = Table(batch, Header, merge.configs, having="output", with_weights=False)
     batch.table.upload(batch, Header(scale=merge.scale, merges=merge.merges, mean=merge.mean), merge.configs)
     return batch.table
 

@@ -18,13 +18,13 @@ class Tuning:
     max_programs: int = 16384  # beyond this, chunks grow, which bounds the partial sums to add up
 
     def chunk(self, elements: int, tile: int, only_reads: int = 0, cost: int = 1) -> int:
-        """Elements per program.
+        """Elements per program, in a step of between half of `elements` and all of them.
 
         `only_reads` is the bytes an element, for a sweep that writes nothing back. `cost` is how many times the
         usual its partial sums are to make and keep.
         """
         chunk = max(self.min_chunk, tile) * min(cost, 4)
-        while 0 < chunk * only_reads < _READ_ONLY_BYTES and 2 * chunk * _BUSY_PROGRAMS <= elements:
+        while 0 < chunk * only_reads < _READ_ONLY_BYTES and 4 * chunk * _BUSY_PROGRAMS <= elements:
             chunk *= 2
         while chunk * self.max_programs < elements * cost and chunk < 2**30:
             chunk *= 2

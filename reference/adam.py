@@ -13,6 +13,17 @@ from fastopt.reference import scalars
 MOMENTS = (Slot("exp_avg"), Slot("exp_avg_sq"))
 
 
+def with_weight_decay(weight: Tensor, grad: Tensor, c: Any) -> Tensor:
+    """The gradient to descend, as in `torch.optim`. Decoupled decay shrinks the weight, and an L2 penalty joins g."""
+    if c.maximize:
+        grad = -grad
+    if c.weight_decay and c.decoupled_weight_decay:
+        weight.mul_(1 - c.lr * c.weight_decay)
+    elif c.weight_decay:
+        grad = grad.add(weight, alpha=c.weight_decay)
+    return grad
+
+
 def add_adam_direction(
     target: Tensor,
     grad: Tensor,

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fastopt.core.declarations import STEP, Algorithm, Decay, NonNegative, Rate, Slot
-from fastopt.reference.adam import MOMENTS, add_adam_direction
+from fastopt.reference.adam import MOMENTS, add_adam_direction, with_weight_decay
 
 
 class Config(NamedTuple):
@@ -20,12 +20,7 @@ class Config(NamedTuple):
 
 
 def adamw(weight: Tensor, grad: Tensor, state: Any, c: Config) -> None:
-    if c.maximize:
-        grad = -grad
-    if c.weight_decay and c.decoupled_weight_decay:
-        weight.mul_(1 - c.lr * c.weight_decay)
-    elif c.weight_decay:
-        grad = grad.add(weight, alpha=c.weight_decay)
+    grad = with_weight_decay(weight, grad, c)
     # m ← β₁m + (1 − β₁)g,  v ← β₂v + (1 − β₂)g²,  θ ← θ − lr · (m / c₁) / (√(v / c₂) + ε)
     c1, c2 = 1 - c.beta1**state.step, 1 - c.beta2**state.step
     add_adam_direction(weight, grad, state, c, -c.lr / c1, c2, amsgrad=c.amsgrad)

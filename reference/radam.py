@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastopt.core.declarations import STEP, Algorithm, Decay, NonNegative, Rate
-from fastopt.reference.adam import MOMENTS, add_adam_direction
+from fastopt.reference.adam import MOMENTS, add_adam_direction, with_weight_decay
 from fastopt.reference.scalars import add_scaled, cond
 
 
@@ -36,12 +36,7 @@ def rectified_direction(grad: Tensor, state: Any, c: Any, from_five: bool = Fals
 
 
 def radam(weight: Tensor, grad: Tensor, state: Any, c: Config) -> None:
-    if c.maximize:
-        grad = -grad
-    if c.weight_decay and c.decoupled_weight_decay:
-        weight.mul_(1 - c.lr * c.weight_decay)
-    elif c.weight_decay:
-        grad = grad.add(weight, alpha=c.weight_decay)
+    grad = with_weight_decay(weight, grad, c)
     add_scaled(weight, rectified_direction(grad, state, c), -c.lr)
 
 

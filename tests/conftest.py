@@ -1,3 +1,4 @@
+import importlib
 import os
 
 import pytest
@@ -51,6 +52,7 @@ def launches(request, monkeypatch):
     runtime = pytest.importorskip("fastopt.kernels.runtime", reason="needs Triton")
     if runtime.INTERPRETED:
         pytest.importorskip("numpy", reason="Triton's interpreter needs NumPy")
+        importlib.import_module("tests.interpreter")
     if "ranks" not in request.fixturenames and (obstacle := _obstacle_on_an_old_gpu()):
         pytest.skip(obstacle)
     launch = runtime.Launch.__call__

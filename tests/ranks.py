@@ -14,7 +14,10 @@ import torch.distributed as dist
 TIME_LIMIT = 180
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}  # even on a machine that has a GPU
-PRELOADED = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint.state_dict", "fastopt"]
+PRELOADED = [
+    "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint.state_dict", "torch.distributed.optim",
+    "torch.testing", "fastopt", "tests.interpreter",
+]  # fmt: skip
 
 
 def run_rank(rank, size, folder, function, arguments, on_gpus):

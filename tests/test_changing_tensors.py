@@ -8,6 +8,8 @@ from torch import nn
 
 import fastopt
 from fastopt.core.optimizer import Optimizer
+from fastopt.core.plan import Plan
+from fastopt.kernels.tuning import TUNING
 from tests.multi_task.support import build, merged, statistics_of
 from tests.second_order.support import batch
 from tests.second_order.support import build as build_second_order
@@ -23,6 +25,14 @@ from tests.support import (
     replaced_class,
     train,
 )
+
+FLOAT, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
+DTYPES_IN_TURN = [FP16, FLOAT, BF16, FLOAT, FLOAT, FLOAT, FLOAT, FLOAT, FP16]
+
+
+def spread_widely(param, seed):
+    """A gradient whose chunks' sums have unlike sizes, so that the order of adding them shows."""
+    return (randn(*param.shape, seed=seed) * 3.0 ** -(seed % 9)).to(param)
 
 
 @pytest.fixture
@@ -134,6 +144,66 @@ def test_tasks_may_reach_other_tensors_at_each_merge(cls, backend, plans):
         runs.append([results, statistics_of(method)])
     assert_close(*runs)
     assert plans.count(method) == 1
+
+
+def test_a_merge_that_reaches_nothing_is_not_counted(backend):
+    params = parameters()
+    method = build(fastopt.GradVac, params, 2, backend=backend)
+    merged(method, params, [params, params])
+    method.backward([randn(1).requires_grad_().sum()] * 2)
+    method.merge()
+    assert statistics_of(method)[1] == 1
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("cls", [fastopt.Lamb, fastopt.MetaBalance, fastopt.GradVac])
+def test_sums_do_not_depend_on_which_tensors_were_active_before(cls, monkeypatch):
+    """A resumed run has no idle tensors in its table, and the run that it must equal has."""
+    monkeypatch.setattr(TUNING, "min_chunk", 1024)
+    monkeypatch.setattr(TUNING, "max_programs", 8)
+    totals, add_up = [], Plan.sum_over_all
+    monkeypatch.setattr(Plan, "sum_over_all", lambda *call: totals.append(add_up(*call).clone()) or add_up(*call))
+    runs = []
+    for history in ([range(9)], []):
+        sizes = [9, 9000, 9, 70000, 70, 9, 50, 2100, 9]
+        params = [nn.Parameter(randn(size, seed=size, dtype=dtype)) for size, dtype in zip(sizes, DTYPES_IN_TURN)]
+        optimizer = (
+            cls(params, lr=0, backend="triton") if cls is fastopt.Lamb else build(cls, params, 2, backend="triton")
+        )
+        for reached in [*history, (1, 2, 4, 6, 7, 8)]:
+            grads = [
+                [spread_widely(p, 9 * task + i) if i in reached else None for i, p in enumerate(params)]
+                for task in (0, 1)
+            ]
+            if cls is fastopt.Lamb:
+                for param, grad in zip(params, grads[0]):
+                    param.grad = grad
+                optimizer.step()
+            else:
+                merged(optimizer, params, grads)
+        runs.append(totals[-1])
+    assert_same(*runs)
+
+
+@each(ALGORITHMS)
+def test_state_may_be_moved_in_place_one_parameter_at_a_time(cls, backend):
+    runs = []
+    for moves in (False, True):
+        params = parameters()
+        optimizer = cls(params, backend=backend)
+        train(optimizer, params, 1)
+        for value in optimizer.state[params[1]].values() if moves else ():
+            value.data = value.data.clone()
+        runs.append([train(optimizer, params, 1, 1), optimizer.state_dict()])
+    assert_same(*runs)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "RAdam"])
+def test_a_tensor_without_elements_counts_its_steps(name, backend):
+    params = parameters([(0, 3), (2,)])
+    optimizer = getattr(fastopt, name)(params, backend=backend)
+    train(optimizer, params, 2)
+    assert [optimizer.state[param]["step"] for param in params] == [2, 2]
 
 
 @pytest.mark.parametrize("shape", ["Kron", "Diag"])

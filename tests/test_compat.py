@@ -115,12 +115,36 @@ def test_a_survey_finds_leaves_checkpoints_and_what_those_hide():
 
     loss, reports = checkpoint(region, x * 2, use_reentrant=True).sum(), []
     graph = autograd.survey([loss])
-    assert list(map(id, graph.leaves)) == [id(x)] and list(map(autograd.can_see_into, graph.checkpoints)) == [True]
+    assert list(map(id, graph.leaves)) == [id(x)] and len(graph.checkpoints) == 1 and not graph.functions
     with autograd.surveying_recomputations(graph.checkpoints, reports.append), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of the inner checkpoint's first pass, which has no gradients
         loss.backward()
     assert [list(map(id, report.leaves)) for report in reports] == [[id(outer)], [id(inner)]]
     assert graph.checkpoints[0].run_function is region
+
+
+def test_a_backward_pass_inside_a_custom_function_is_reported():
+    class Inner(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        @torch.enable_grad()
+        def backward(ctx, grad):
+            (first * 2).backward(grad)
+            torch.autograd.backward([second * 2], [grad])
+            raise ZeroDivisionError
+
+    x, first, second = (nn.Parameter(torch.ones(2)) for _ in range(3))
+    loss, reports = Inner.apply(x).sum(), []
+    with (
+        autograd.before_inner_passes(autograd.survey([loss]).functions, reports.append),
+        pytest.raises(ZeroDivisionError),
+    ):
+        loss.backward()
+    x.sum().backward()
+    assert [list(map(id, report.leaves)) for report in reports] == [[id(first)], [id(second)]]
 
 
 def test_a_survey_finds_the_outputs_of_a_compiled_region():

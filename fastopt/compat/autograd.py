@@ -1,27 +1,28 @@
 """Reading autograd's graph and state. Its nodes are known only by the names of their classes."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 
 class Survey(NamedTuple):
     leaves: list[Tensor]
-    checkpoints: list[
-        Any
-    ]  # reentrant ones: each runs a backward pass of its own, which `autograd.grad` cannot see into
+    checkpoints: list[Any]  # reentrant ones, whose own backward passes `autograd.grad` cannot see into
+    functions: list[Any]  # custom ones that may run such a pass, and that `surveying_recomputations` cannot follow
     compiled_outputs: set[tuple[Any, int]]  # the outputs of compiled regions that are used
 
 
 def survey(roots: Iterable[Tensor | GradientEdge]) -> Survey:
     """Walk the graph behind some tensors or edges."""
     edges = (get_gradient_edge(root) if isinstance(root, Tensor) else root for root in roots)
-    found, seen, pending = Survey([], [], set()), set(), [(edge.node, edge.output_nr) for edge in edges]
+    found, seen, pending = Survey([], [], [], set()), set(), [(edge.node, edge.output_nr) for edge in edges]
     while pending:
         node: Any
         node, output = pending.pop()
@@ -34,13 +35,16 @@ def survey(roots: Iterable[Tensor | GradientEdge]) -> Survey:
             seen.add(node)
             if kind == "AccumulateGrad":
                 found.leaves.append(node.variable)
-            elif "Checkpoint" in kind:
-                found.checkpoints.append(node)
+            elif isinstance(node, BackwardCFunction) and kind != "CompiledFunctionBackward":
+                if is_checkpoint := "Checkpoint" in kind:
+                    found.checkpoints.append(node)
+                if not (is_checkpoint and _keeps_its_function(node)):
+                    found.functions.append(node)
             pending += node.next_functions
     return found
 
 
-def can_see_into(checkpoint: Any) -> bool:
+def _keeps_its_function(checkpoint: Any) -> bool:
     """PyTorch's checkpoint keeps its function under this name, and so do those that were modelled on it."""
     return callable(getattr(checkpoint, "run_function", None))
 
@@ -58,7 +62,7 @@ def surveying_recomputations(checkpoints: Iterable[Any], report: Callable[[Surve
             inner = survey(each for each in tree_leaves(outputs) if isinstance(each, Tensor) and each.requires_grad)
             inputs = set(map(id, tree_leaves((args, kwargs))))  # leaves that the checkpoint has made for itself
             report(inner._replace(leaves=[leaf for leaf in inner.leaves if id(leaf) not in inputs]))
-            for nested in filter(can_see_into, inner.checkpoints):
+            for nested in filter(_keeps_its_function, inner.checkpoints):
                 watch(nested)
             return outputs
 
@@ -66,12 +70,42 @@ def surveying_recomputations(checkpoints: Iterable[Any], report: Callable[[Surve
         node.run_function = recompute
 
     try:
-        for node in filter(can_see_into, checkpoints):
+        for node in filter(_keeps_its_function, checkpoints):
             watch(node)
         yield
     finally:
         for node, function in reversed(originals):
             node.run_function = function
+
+
+@contextmanager
+def before_inner_passes(functions: Iterable[Any], report: Callable[[Survey], None]) -> Iterator[None]:
+    """Report the graph of any backward pass that one of these nodes runs, just before it does."""
+    mode = _BeforeBackward(report)
+    with ExitStack() as hooks:
+        for node in functions:
+            hooks.enter_context(node.register_prehook(mode.start))
+            hooks.enter_context(node.register_hook(mode.stop))
+        yield
+
+
+class _BeforeBackward(TorchFunctionMode):
+    """On from one hook of a node to the other. If the node raises, autograd restores its thread's modes."""
+
+    def __init__(self, report: Callable[[Survey], object]) -> None:
+        self._report = report
+
+    def start(self, *_: Any) -> None:
+        self.__enter__()
+
+    def stop(self, *_: Any) -> None:
+        self.__exit__(None, None, None)
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if function in (Tensor.backward, torch.autograd.backward):
+            roots = [each for each in tree_leaves(args[0]) if getattr(each, "requires_grad", True)]
+            self._report(survey(roots))
+        return function(*args, **(kwargs or {}))
 
 
 def stacked_edges(tensor: Any) -> list[GradientEdge | None] | None:

@@ -63,6 +63,7 @@ class Batch:
     ) -> None:
         self.signature, self.backend, self.indices, self.mesh_sum = signature, backend, indices, mesh_sum
         self.device, self.slots = signature.device, signature.slots
+        self.kind = repr(signature._replace(mesh=None))
         self._pick = picker(indices, len(operands.params))
         self.params, self.groups = self._pick(operands.params), self._pick(operands.groups)
         self.own_groups = set(self.groups)
@@ -143,14 +144,19 @@ class Batch:
         for name in self._scalars:
             if list(map(Tensor.data_ptr, columns[name])) != addresses[name]:
                 return False
-        for name, kept in self._kept.items():  # one address shows whether all were moved in place
-            if not all(map(is_, columns[name], kept)) or kept[0].data_ptr() != addresses[name][0]:
-                return False
         for name in self.arrays:
             if self._watches[name].changes(columns[name]):
                 return False
             if (found := list(map(Tensor.data_ptr, columns[name]))) != addresses[name]:
                 self.addresses = self.addresses | {name: found}
+        return self._diagnostics_fit(all_addresses=self.addresses is not addresses)
+
+    def _diagnostics_fit(self, all_addresses: bool) -> bool:
+        """Whoever moves one in place moves its tensor's other state too, or every tensor's diagnostics."""
+        for name, kept in self._kept.items():
+            found = list(map(Tensor.data_ptr, kept if all_addresses else kept[:1]))
+            if not all(map(is_, self.columns[name], kept)) or found != self.addresses[name][: len(found)]:
+                return False
         return True
 
     def _operands_fit(self, name: str) -> bool:

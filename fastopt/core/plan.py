@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import chain, repeat
-from operator import add, is_, itemgetter, le
+from operator import add, attrgetter, is_, itemgetter, le
 from typing import Any
 
 import torch
@@ -134,10 +134,14 @@ class Plan:
         return summed
 
     def sum_over_all(self, values: Mapping[Batch, Tensor]) -> Tensor:
-        """The sum of the batches' values over all batches and shards, on the first one's device."""
+        """The sum of the batches' values over all batches and shards, on the device of one of them."""
         if len(values) == 1 and next(iter(values)).mesh_sum is None:
             return next(iter(values.values()))
-        sums = ((mesh_sum, _add(list(own.values()))) for mesh_sum, own in _by_mesh(values).items())
+        # The batches' own order depends on idle members, and so on when the run was resumed.
+        sums = (
+            (mesh_sum, _add([own[batch] for batch in sorted(own, key=attrgetter("kind"))]))
+            for mesh_sum, own in _by_mesh(values).items()
+        )
         return _add([own if mesh_sum is None else mesh_sum(own) for mesh_sum, own in sums])
 
 

@@ -86,9 +86,8 @@ class GroupHandle:
     def __init__(self, group: Any = None) -> None:
         if group is not None and not isinstance(group, dist.ProcessGroup):
             raise ValueError(f"{group!r} is not a process group. Pass dist.group.WORLD or one from dist.new_group.")
-        self.group = (
-            None if group is None or group is dist.group.WORLD else group
-        )  # collectives take None as the default
+        # Collectives take None as the default.
+        self.group = None if group is None or group is dist.group.WORLD else group
 
     def __deepcopy__(self, memo: dict) -> "GroupHandle":
         return self

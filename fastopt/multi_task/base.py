@@ -100,10 +100,7 @@ class MultiTaskOptimizer(Optimizer):
         whole = replicas.need_whole_passes(managed, graph)
         strict = set(map(id, managed))
         found, last = {}, max(roots, default=0)
-        with (
-            gradients.SetAside([*managed, *replicas.leaves_to_collect(graph)]) as aside,
-            autograd.surveying_recomputations(graph.checkpoints, lambda g: aside.add(replicas.leaves_to_collect(g))),
-        ):
+        with gradients.SetAside([*managed, *graph.leaves]) as aside, passes.following(graph, aside, replicas.averages):
             for task, root in roots.items():
                 seed = torch.ones_like(losses[task])
                 if scale is not None:
@@ -142,7 +139,7 @@ class MultiTaskOptimizer(Optimizer):
             operands = self._operands(managed, groups, vectors, count)
             with self._planned(operands, merge.tasks, merge.vectors, merge.pairs) as plan:
                 plan.try_kernels(self.backend, lambda batch: self._merge([batch], merge, lambda own: own[batch]))
-                if plan.batches:
+                if plan.batches and totals.entries:
                     self._merge(plan.batches, merge, plan.sum_over_all)
             gradients.deliver(operands.params, operands.columns["earlier"], operands.columns["output"])
         totals.clear()

@@ -1,11 +1,12 @@
 """Getting each task's gradients out of autograd, whatever the model is wrapped in."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastopt.compat import autograd
 from fastopt.core.gradients import SetAside
@@ -54,6 +55,28 @@ def check_heads_are_told_apart(roots: Sequence[Any], whole: autograd.Survey) -> 
                 'reduction="mean" must know which tasks reach each parameter, which torch.compile hides when one '
                 'region computes several heads. Compile the trunk and each head separately, or use reduction="sum".'
             )
+
+
+@contextmanager
+def following(graph: autograd.Survey, aside: SetAside, all_functions: bool) -> Iterator[None]:
+    """Set aside, too, the leaves of backward passes that run inside the tasks' own, as a reentrant checkpoint's does.
+
+    A parameter that is not managed only needs finding if ranks average it, so only then are `all_functions` watched.
+    """
+    with ExitStack() as stack:
+
+        def follow(inner: autograd.Survey) -> None:
+            aside.add(inner.leaves)
+            if all_functions:
+                stack.enter_context(autograd.before_inner_passes(inner.functions, follow_parameters))
+
+        def follow_parameters(inner: autograd.Survey) -> None:
+            stack.enter_context(autograd.surveying_recomputations(inner.checkpoints, follow))
+            # Any other leaf may be an input that the function has detached, and whose gradient it will read.
+            follow(inner._replace(leaves=[leaf for leaf in inner.leaves if isinstance(leaf, nn.Parameter)]))
+
+        follow_parameters(graph)
+        yield
 
 
 def one_pass(root: Any, seed: Tensor, aside: SetAside, whole: bool, keep: bool) -> dict[Tensor, Tensor]:

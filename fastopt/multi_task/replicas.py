@@ -1,5 +1,6 @@
 """What a distributed run means for the tasks' backward passes, and the set-ups that cannot be right."""
 
+import weakref
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -27,7 +28,7 @@ class Replicas:
         self._is_named = process_group is not None
         self._handle = None if process_group is False else sharding.GroupHandle(process_group)
         self._search = Search()
-        self._roots: list[nn.Module] = []
+        self._roots: list[weakref.ref[nn.Module]] = []  # the user may drop a wrapper
         self._is_fully_sharded = False
         self._offered: list[Tensor] | None = None  # the model's parameters, as last compared with other ranks'
         self._agreed: list[Tensor] = []  # the same, if every rank offered such a list
@@ -48,8 +49,8 @@ class Replicas:
         """Whether `autograd.grad` would miss gradients here. Raises where a backward pass would be wrong too."""
         if not sharding.is_distributed():
             return bool(graph.checkpoints)
-        self._roots = self._search.roots([*managed, *graph.leaves]) if self.model is None else [self.model]
-        modules = self._modules()
+        roots = self._search.roots([*managed, *graph.leaves]) if self.model is None else [self.model]
+        self._roots, modules = list(map(weakref.ref, roots)), _modules(roots)
         fully_sharded = list(filter(fsdp.is_fully_sharded, modules))
         if any(map(fsdp.defers_gradient_sync, fully_sharded)):
             raise RuntimeError(
@@ -61,9 +62,6 @@ class Replicas:
         for wrapper in _data_parallel(modules):
             self._check(wrapper, whole)
         return whole
-
-    def _modules(self) -> list[nn.Module]:
-        return [module for root in self._roots for module in root.modules()]
 
     def _check(self, wrapper: DistributedDataParallel, whole: bool) -> None:
         if wrapper.static_graph:
@@ -77,17 +75,6 @@ class Replicas:
             )
         if not self._is_named and wrapper.process_group.size() != dist.get_world_size():
             raise RuntimeError("DDP averages over only some of the ranks. Pass its group as process_group=.")
-
-    def leaves_to_collect(self, graph: autograd.Survey) -> list[Tensor]:
-        """A graph's leaves, and any parameter that needs averaging and that a checkpoint in it may hide."""
-        if all(map(autograd.can_see_into, graph.checkpoints)) or not self.averages or self._is_fully_sharded:
-            return graph.leaves
-        if self.model is None:
-            raise RuntimeError(
-                "A custom reentrant checkpoint hides which parameters it reaches, and their gradients must be "
-                "averaged over the ranks. Pass the module that holds them all as model=."
-            )
-        return [*graph.leaves, *(param for param in self.model.parameters() if not nn.parameter.is_lazy(param))]
 
     def listed_alike(self, managed: Sequence[Tensor], anew: bool) -> list[Tensor]:
         """The managed parameters and, if every rank has the same model around them, its others."""
@@ -110,15 +97,25 @@ class Replicas:
     def _model_parameters(self, managed: Sequence[Tensor]) -> list[Tensor]:
         """In an order that every rank arrives at."""
         if self.model is not None:
-            return list(self.model.parameters())
+            return _ready(self.model.parameters())
         places, keyed = {id(param): place for place, param in enumerate(managed)}, []
-        for root in _data_parallel(self._modules()) or self._roots:
+        roots = [root for each in self._roots if (root := each()) is not None]
+        for root in _data_parallel(_modules(roots)) or roots:
             key = tuple((places.get(id(param), -1), name) for name, param in root.named_parameters())
             if any(place >= 0 for place, _ in key):
                 keyed.append((key, root))
         twins = Counter(key for key, _ in keyed)  # roots that nothing tells apart have no such order
         ordered = sorted((pair for pair in keyed if twins[pair[0]] == 1), key=lambda pair: pair[0])
-        return list(dict.fromkeys(param for _, root in ordered for param in root.parameters()))
+        return _ready(dict.fromkeys(param for _, root in ordered for param in root.parameters()))
+
+
+def _ready(params: Iterable[Tensor]) -> list[Tensor]:
+    """A lazy layer's have no shape until it is called."""
+    return [param for param in params if not nn.parameter.is_lazy(param)]
+
+
+def _modules(roots: Iterable[nn.Module]) -> list[nn.Module]:
+    return [module for root in roots for module in root.modules()]
 
 
 def _data_parallel(modules: Iterable[nn.Module]) -> list[DistributedDataParallel]:

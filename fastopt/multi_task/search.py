@@ -17,19 +17,22 @@ class Search:
     """It scans the heap again whenever its last answer may be out of date, and refuses where it cannot see."""
 
     def __init__(self) -> None:
-        self._roots: list[nn.Module] | None = None
+        self._roots: list[weakref.ref[nn.Module]] | None = None
         self._met: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._is_watching = False
 
     def roots(self, params: Sequence[Tensor]) -> list[nn.Module]:
         """The outermost modules that hold any of these parameters, or of those in earlier calls."""
         params = [param for param in params if isinstance(param, nn.Parameter)]
-        if self._roots is None or not all(id(param) in self._met for param in params):
-            self._roots = _scan([*params, *self._met.values()])
+        roots = [root for each in self._roots or () if (root := each()) is not None]
+        if self._roots is None or len(roots) < len(self._roots) or not all(id(param) in self._met for param in params):
+            roots.clear()  # or a wrapper that was dropped would outlast the scan's collection
+            roots += _scan([*params, *self._met.values()])
+            self._roots = list(map(weakref.ref, roots))
             self._met.update((id(param), param) for param in params)
-            self._met.update((id(param), param) for root in self._roots for param in root.parameters())
+            self._met.update((id(param), param) for root in roots for param in root.parameters())
             self._watch_for_wrappers()
-        return self._roots
+        return roots
 
     def _watch_for_wrappers(self) -> None:
         search = weakref.ref(self)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fastopt.compat import autograd, ddp, grad_scaler
 from fastopt.compat.dynamo import never_compiled
-from fastopt.core import gradients
+from fastopt.core import gradients, sharding
 from fastopt.core.declarations import working_dtype
 from fastopt.second_order import layers
 from fastopt.second_order.block import Block
@@ -62,13 +62,21 @@ class _Hook:
         self.recorder, self.index = recorder and weakref.ref(recorder), index
 
     def __reduce__(self) -> tuple:
-        return _Hook, ()
+        return type(self), ()
 
     def __call__(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> Any:
         recorder = self.recorder() if self.recorder else None
         if recorder is None or not recorder.active:
             return None
         return recorder.tap(self.index, module, args[0] if args else next(iter(kwargs.values())), output)
+
+
+class _ModelHook(_Hook):
+    """Notices DDP around the model, even if the layers with curvature are called outside its forward pass."""
+
+    def __call__(self, *_: Any) -> None:  # type: ignore[override]
+        if not torch.compiler.is_compiling() and self.recorder and (recorder := self.recorder()) is not None:
+            recorder.note_ddp()
 
 
 @dataclass
@@ -93,7 +101,7 @@ class Recorder:
         self.listening = self.ordinary = ordinary
         self.active = True
         self.passes_run = False
-        self.ddp_wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # those that a layer has run inside
+        self.ddp_wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # those that the model has run inside
         self._model = model
         self._anchor = torch.zeros((), device="cpu", requires_grad=True)
         self._tallies: dict[Block, _Tally] = {}
@@ -110,6 +118,8 @@ class Recorder:
             for index, block in enumerate(self.blocks)
             if block.module is not None
         ]
+        if sharding.is_distributed() and not isinstance(model, torch.jit.ScriptModule):
+            handles.append(model.register_forward_hook(_ModelHook(self)))
         self.close = weakref.finalize(self, _remove, handles)
 
     def reset(self) -> None:
@@ -118,6 +128,10 @@ class Recorder:
 
     def forget_gradients(self) -> None:
         self.accumulated, self._in_grad = False, set()
+
+    def note_ddp(self) -> None:
+        if (wrapper := ddp.running()) is not None:
+            self.ddp_wrappers.add(wrapper)
 
     def _next_batch(self) -> None:
         self._batch, self._backpropagated, self._calls, self._sizes = self._batch + 1, False, Counter(), set()
@@ -130,8 +144,7 @@ class Recorder:
         roles = [getattr(module, name) for name in block.names]
         if not any(param.requires_grad for param in roles):
             return None
-        if (wrapper := ddp.running()) is not None:
-            self.ddp_wrappers.add(wrapper)
+        self.note_ddp()
         if autograd.is_transforming():
             return None  # torch.func and forward-mode passes are the user's own analysis
         if not isinstance(output, Tensor):

@@ -75,19 +75,14 @@ class Update:
         chains = {batch: self._chain_for(batch) for batch in stages}
         terms = {batch: stages[batch].raw_stage(batch, own) for batch, own in chains.items()}
         products = preconditioner.apply(self._by_matrix, clips)
-        kl_sum = sum_over_ranks(self._kl_sum(list(terms.values()), products)) if clips else None
+        kl_sum = sum_over_ranks(self._kl_sum(plan.sum_over_all(terms), products) if terms else None) if clips else None
         for batch, own in chains.items():
             stages[batch].final_stage(batch, own, None if kl_sum is None else kl_sum.to(terms[batch]))
             torch.autograd.graph.increment_version(batch.having("direction", batch.params))
         gradients.deliver(self.operands.params, columns["grad"], columns["output"])
 
-    def _kl_sum(self, terms: list[Tensor], products: Mapping[Block, Tensor]) -> Tensor | None:
-        """Σ η²⟨P(d), d⟩, from the chain's terms and the matrix preconditioners' products."""
-        if not terms:
-            return None
-        total = terms[0]
-        for term in terms[1:]:
-            total = total + term.to(total)
+    def _kl_sum(self, total: Tensor, products: Mapping[Block, Tensor]) -> Tensor:
+        """Σ η²⟨P(d), d⟩, from the chain's total and the matrix preconditioners' products."""
         for block, product in products.items():
             rate, product = self._rates[block], product.to(total.device)
             if isinstance(rate, Tensor):

@@ -6,7 +6,7 @@ import torch
 import fastopt
 from fastopt.reference.gradvac import visiting_order
 from tests.multi_task.support import literal_gradvac, literal_metabalance, losses_for, merged
-from tests.support import DEVICE, assert_close, clones, golden, parameters, randn
+from tests.support import DEVICE, INTERPRETED, assert_close, clones, golden, parameters, randn
 
 
 def assert_relatively_close(actual, expected, tolerance=1e-6):
@@ -74,6 +74,8 @@ def test_two_tasks_match_torchjd(name, backend):
 @pytest.mark.parametrize(("tasks", "size"), [(1, 9), (3, 2100), (5, 700), (8, 530), (11, 40), (64, 20)])
 @pytest.mark.parametrize("update", ["always", "on_correction"])
 def test_gradvac_follows_the_three_steps(tasks, size, update, backend):
+    if tasks > 11 and backend == "triton" and INTERPRETED:
+        pytest.skip("too slow to interpret; `make simulate` runs it compiled")
     params = parameters([(size,)])
     method = fastopt.GradVac(sgd(params), tasks, beta=0.4, target_update=update, seed=7, backend=backend)
     targets = torch.zeros(tasks, tasks, dtype=torch.float64)

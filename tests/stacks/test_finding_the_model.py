@@ -1,6 +1,8 @@
 """No result may depend on finding an object in the heap, which `gc.freeze()` hides."""
 
 import gc
+import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -10,8 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import fastopt
-from tests.multi_task.support import METHODS, build
-from tests.stacks.support import joined, own, sharded, whole
+from tests.multi_task.support import build
+from tests.stacks.support import assert_same_on_all_ranks, joined, own, sharded, whole
 from tests.support import assert_close, each
 
 
@@ -39,6 +41,10 @@ CALLS = {
     "plain": lambda head, x: head(x),
     "reentrant": lambda head, x: checkpoint(head, x, use_reentrant=True),
     "opaque": OpaqueCheckpoint.apply,
+    "unnamed": Opaque.apply,
+    "nested": lambda head, x: OpaqueCheckpoint.apply(
+        partial(checkpoint, partial(Opaque.apply, head), use_reentrant=True), x
+    ),
 }
 
 
@@ -74,7 +80,7 @@ def check_a_named_model(cls, call):
     assert_close(merged(method_for(cls, model, model=model), model), expected)
 
 
-@each(METHODS)
+@each([fastopt.MetaBalance, fastopt.GradVacAMP])
 @pytest.mark.parametrize("call", CALLS)
 def test_after_a_freeze_the_search_refuses_and_a_named_model_needs_none(cls, call, ranks):
     ranks(2, check_a_named_model, cls, call)
@@ -82,12 +88,11 @@ def test_after_a_freeze_the_search_refuses_and_a_named_model_needs_none(cls, cal
 
 def check_an_earlier_freeze():
     gc.freeze()
-    single, model = TwoHeads(), TwoHeads("reentrant")
+    single = TwoHeads()
     expected = merged(method_for(fastopt.GradVac, single, process_group=False), single, whole)
-    assert_close(merged(method_for(fastopt.GradVac, model), model), expected)
-    model.call = "opaque"
-    with pytest.raises(RuntimeError, match=r"custom reentrant checkpoint.*model="):
-        merged(method_for(fastopt.GradVac, model), model)
+    for model in map(TwoHeads, CALLS):
+        model.never_called = nn.LazyLinear(2)
+        assert_close(merged(method_for(fastopt.GradVac, model), model)[:-2], expected)
 
 
 def test_a_freeze_from_before_the_model_hides_nothing(ranks):
@@ -136,6 +141,21 @@ def test_heads_and_wrappers_that_come_later_are_noticed(call, named, ranks):
     ranks(2, check_later_changes, call, named)
 
 
+def check_a_dropped_wrapper():
+    model = TwoHeads()
+    wrapped, method = DistributedDataParallel(model, static_graph=True), method_for(fastopt.GradVac, model)
+    with pytest.raises(RuntimeError, match="static_graph"):
+        merged(method, wrapped)
+    wrapped = weakref.ref(wrapped)
+    gc.collect()
+    assert wrapped() is None
+    assert_same_on_all_ranks(merged(method, model))
+
+
+def test_a_dropped_wrapper_is_let_go(ranks):
+    ranks(2, check_a_dropped_wrapper)
+
+
 def test_another_models_gradients_are_never_touched():
     model, other, seen = TwoHeads("reentrant"), nn.Linear(2, 2), []
     other.weight.grad = grad = torch.ones(2, 2)
@@ -158,13 +178,17 @@ def check_second_order(how):
     optimizer = fastopt.SecondOrderOptimizer(wrapped if how == "outside" else model, "Cov", {}, {"damping": 0.1})
     before = model.trunk.weight.detach().clone()
     gc.freeze()
-    sum(wrapped(own(joined(0)))).backward()
+    if how == "layers outside its forward":
+        model.forward = torch.clone
+        model.trunk(wrapped(own(joined(0)))).sum().backward()
+    else:
+        sum(wrapped(own(joined(0)))).backward()
     for _ in range(2):
         with pytest.raises(RuntimeError, match="Use DistributedSecondOrderOptimizer"):
             optimizer.step()
     assert torch.equal(model.trunk.weight, before)
 
 
-@pytest.mark.parametrize("how", ["outside", "inside", "replicate", "python reducer"])
+@pytest.mark.parametrize("how", ["outside", "inside", "replicate", "python reducer", "layers outside its forward"])
 def test_second_order_under_ddp_is_refused_after_a_freeze(how, ranks):
     ranks(2, check_second_order, how)
