@@ -220,7 +220,7 @@ def _build(table: Table, stage: Sweep) -> tuple[Launch, sums.Adder]:
     )
     launch = table.per_chunk(
         kernel_named(loop.name, _sweep), chunks, sums.room_per_tensor(table, squares.words),
-        sums.partials_of(table, chunks, loop.sums.words if loop.sums else 0),
+        sums.partials_of(table, chunks, loop.entries),
         LOOP=loop, SQUARES=squares, maxnreg=ROOMY_REGISTERS,
     )  # fmt: skip
     return launch, add_up

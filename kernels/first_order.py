@@ -91,14 +91,13 @@ def _build_sweeps(table: Table, rule: Rule, variant: str | None, has_counters: b
     for each in sweeps:
         loop = loop_of(each, table.layout, table.tuning.warps)
         chunks = table.chunks(loop.tile)
-        entries = loop.sums.words if loop.sums else 0
         launch = table.per_chunk(
             kernel_named(loop.name, run_sweep), chunks,
-            _room_for_prepared(table, rule), sums.partials_of(table, chunks, entries),
+            _room_for_prepared(table, rule), sums.partials_of(table, chunks, loop.entries),
             LOOP=loop, PREPARED=_prepared(rule), TOTALS=earlier_sums, ADVANCES=has_counters and each is sweeps[-1],
             maxnreg=SWEEP_REGISTERS,
         )  # fmt: skip
-        built.append((launch, sums.per_tensor(table, chunks, entries) if entries else None))
+        built.append((launch, sums.per_tensor(table, chunks, loop.entries) if loop.sums else None))
         earlier_sums = loop.sums or earlier_sums
     return built
 

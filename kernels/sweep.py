@@ -1,7 +1,7 @@
 """The loop over a chunk. A sweep says which columns it reads, and what it does with a tile of them.
 
-The loop runs twice. The wide run makes 16-byte accesses, and covers all but the last few elements if every address is
-aligned. The narrow run covers the rest. An element has the same place in its tile in both, and so neither results nor
+The loop has two forms. The wide one makes 16-byte accesses, and takes a chunk whose length and addresses allow
+that. The narrow one takes any other. An element has the same place in its tile in both, and so neither results nor
 sums depend on alignment.
 """
 
@@ -18,7 +18,8 @@ from fastopt.kernels.precision import Cell, Stored
 from fastopt.kernels.runtime import INTERPRETED, inline
 
 _ELEMENTS_PER_THREAD = 8
-_SKIPS_EMPTY_TILES = tl.constexpr(INTERPRETED)  # which cost the interpreter as much as full ones
+_INTERPRETED_TILE = 2048  # the interpreter's time is per tile, whatever its size
+_SKIPS_EMPTY_TILES = tl.constexpr(INTERPRETED)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +42,7 @@ class Loop(Constant):
         self.update, self.begin, self.backwards = sweep.update, sweep.begin, sweep.backwards
         self.name = sweep.update.__name__
         self.sums: Any = sweep.sums and record_of(sweep.sums)
+        self.entries = self.sums.words if self.sums else 0
         cells = [*sweep.reads, *sweep.reads_if, *sweep.overwrites]
         self._remainders = {name: layout.remainder_of(name) or "" for name in cells}
         self.Tile = named_tuple("Tile", cells)
@@ -51,9 +53,11 @@ class Loop(Constant):
         # Elements in a wide access. One number for all streams gives them one layout, so no thread hands values on.
         self.width = 16 // max(self._sizes.values())
         self.bytes_per_element = sum(self._sizes.values())
-        self.tile = 32 * warps * _ELEMENTS_PER_THREAD
-        # A sweep that reads little takes several tiles at once, to keep as many bytes in flight.
-        self.tiles_at_once = max(1, 16 // self.bytes_per_element)
+        self.tile = _INTERPRETED_TILE if INTERPRETED else 32 * warps * self.width
+        # A sweep that reads little takes more tiles at once, to keep as many bytes in flight.
+        self.tiles_at_once = _ELEMENTS_PER_THREAD // self.width * max(1, 16 // self.bytes_per_element)
+        if INTERPRETED:
+            self.tiles_at_once = 1
         code = [getattr(function, "cache_key", None) for function in (self.update, self.begin)]
         self._identify(self.name, code, self.sums, cells, self._conditions, self._unread, self.backwards, warps, layout)
 
@@ -109,41 +113,36 @@ def run(
     """Sweep a chunk, and leave its sums in `partials`. One that is not active counts as empty."""
     chunk, addresses = work.chunk, work.addresses
     length = tl.where(is_active, chunk.length.to(tl.int32), 0)
-    low_bits = length * 0
+    low_bits = length % LOOP.width
     for stream in tl.static_range(len(addresses)):
         low_bits |= addresses[stream].to(tl.int32) & (LOOP.alignment(LOOP.streams()[stream], True) - 1)
-    boundary = tl.where(low_bits == 0, length // LOOP.width, 0) * LOOP.width
-
-    totals = (
-        () if LOOP.sums is None else LOOP.sums.cls(*[tl.full([LOOP.tile], 0.0, tl.float32) for _ in LOOP.sums.names()])
-    )
-    totals = _loop(_Span(addresses, chunk.start, boundary * 0, boundary), scalars, grad_factor, totals, LOOP, True)
-    end = tl.where(boundary < length, length, 0)
-    totals = _loop(_Span(addresses, chunk.start, boundary, end), scalars, grad_factor, totals, LOOP, False)
-    for entry in tl.static_range(len(totals)):
+    if low_bits == 0:
+        span = _Span(addresses, chunk.start, length // LOOP.width * LOOP.width)  # the same, and seen to be a multiple
+        totals = _loop(span, scalars, grad_factor, LOOP, True)
+    else:
+        totals = _loop(_Span(addresses, chunk.start, length), scalars, grad_factor, LOOP, False)
+    for entry in tl.static_range(0 if LOOP.sums is None else len(totals)):
         total = tl.where(access.column(work.row, "counted", LAYOUT), tl.sum(totals[entry], 0, keep_dims=True), 0.0)
         sums.store_partials(partials, entry, work.index, total)
 
 
 class _Span(NamedTuple):
-    """The elements of a chunk that one run of the loop covers."""
+    """A chunk's elements."""
 
     addresses: Any
-    start: Any  # of the chunk
-    low: Any
-    high: Any
+    start: Any
+    length: Any
 
 
 @inline
-def _loop(
-    span: _Span, scalars: tl.tuple, grad_factor: tl.tensor, totals: tl.tuple, LOOP: tl.constexpr, WIDE: tl.constexpr
-) -> tl.tuple:
-    at = span.low // LOOP.tile * LOOP.tile
+def _loop(span: _Span, scalars: tl.tuple, grad_factor: tl.tensor, LOOP: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
+    zeros, at = tl.full([LOOP.tile], 0.0, tl.float32), span.length * 0
+    # Triton cannot pass an empty tuple out of a branch.
+    totals = (zeros,) if LOOP.sums is None else LOOP.sums.cls(*[zeros for _ in LOOP.sums.names()])
     loaded = [_fetch(span, at, ahead, scalars, LOOP, WIDE) for ahead in LOOP.tiles(WIDE)]
-    while at < span.high:
+    while at < span.length:
         for each in tl.static_range(len(loaded)):
-            if not _SKIPS_EMPTY_TILES or at + each * LOOP.tile < span.high:
-                totals = _update(span, at, each, loaded[each], scalars, grad_factor, totals, LOOP, WIDE)
+            totals = _update(span, at, each, loaded[each], scalars, grad_factor, totals, LOOP, WIDE)
         at += len(loaded) * LOOP.tile
         # At the end of the body, or ptxas would spread the loads among the arithmetic, and wait more than once.
         loaded = [_fetch(span, at, ahead, scalars, LOOP, WIDE) for ahead in LOOP.tiles(WIDE)]
@@ -151,10 +150,9 @@ def _loop(
 
 
 @inline
-def _mask(span: _Span, at: tl.tensor, AHEAD: tl.constexpr, LOOP: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:
+def _mask(span: _Span, at: tl.tensor, AHEAD: tl.constexpr, LOOP: tl.constexpr) -> tl.tensor:
     """Of the tile that lies `AHEAD` tiles after the element `at`."""
-    offsets = at + tl.arange(AHEAD * LOOP.tile, (AHEAD + 1) * LOOP.tile)
-    return offsets < span.high if WIDE else (offsets >= span.low) & (offsets < span.high)
+    return at + tl.arange(AHEAD * LOOP.tile, (AHEAD + 1) * LOOP.tile) < span.length
 
 
 @inline
@@ -172,10 +170,10 @@ def _fetch(
     span: _Span, at: tl.tensor, AHEAD: tl.constexpr, scalars: tl.tuple, LOOP: tl.constexpr, WIDE: tl.constexpr
 ) -> tl.tuple:
     """Each stream's tile, as it is stored."""
-    if _SKIPS_EMPTY_TILES and at + AHEAD * LOOP.tile >= span.high:
+    if _SKIPS_EMPTY_TILES and at >= span.length:
         loaded = ()
     else:
-        mask = _mask(span, at, AHEAD, LOOP, WIDE)
+        mask = _mask(span, at, AHEAD, LOOP)
         loaded = LOOP.Streams(
             *[_read(_pointers(span, at, AHEAD, name, LOOP, WIDE), mask, scalars, name, LOOP) for name in LOOP.streams()]
         )
@@ -194,7 +192,7 @@ def _update(
     span: _Span, at: tl.tensor, AHEAD: tl.constexpr, loaded: tl.tuple, scalars: tl.tuple, grad_factor: tl.tensor,
     totals: tl.tuple, LOOP: tl.constexpr, WIDE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    mask = _mask(span, at, AHEAD, LOOP, WIDE)
+    mask = _mask(span, at, AHEAD, LOOP)
     stored = LOOP.Streams(
         *[Stored(LOOP.get(loaded, name), _pointers(span, at, AHEAD, name, LOOP, WIDE)) for name in LOOP.streams()]
     )
