@@ -46,9 +46,7 @@ def plus_share(value: tl.tensor, factor: tl.tensor, weight: tl.tensor) -> tl.ten
 def update_moments(tile: tl.tuple, grad: tl.tensor, s: Moments) -> tuple:
     m = tl.fma(s.beta1, load(tile.exp_avg), s.beta3 * grad)
     v = tl.fma(s.beta2, load(tile.exp_avg_sq), s.beta4 * grad * grad)
-    store(tile.exp_avg, m)
-    store(tile.exp_avg_sq, v)
-    return m, v
+    return store(tile.exp_avg, m), store(tile.exp_avg_sq, v)
 
 
 @inline

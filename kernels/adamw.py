@@ -6,9 +6,9 @@ import triton.language as tl
 
 from fastopt.kernels import adam
 from fastopt.kernels.first_order import Rule
+from fastopt.kernels.loop import Sweep
 from fastopt.kernels.precision import load, store
 from fastopt.kernels.runtime import inline
-from fastopt.kernels.sweep import Sweep
 
 
 class Scalars(NamedTuple):

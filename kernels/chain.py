@@ -12,9 +12,9 @@ from fastopt.core.batch import Batch
 from fastopt.kernels import access, sums, sweep
 from fastopt.kernels.adam import plus_share
 from fastopt.kernels.layout import record_of
+from fastopt.kernels.loop import Sweep, loop_of
 from fastopt.kernels.precision import Cell, load, store, store_if
 from fastopt.kernels.runtime import Launch, inline, kernel_named
-from fastopt.kernels.sweep import Sweep, loop_of
 from fastopt.kernels.table import Table
 from fastopt.kernels.tuning import ROOMY_REGISTERS
 from fastopt.reference.chain import NORM_EPS, SMALLEST_NORM, Chain
@@ -209,7 +209,7 @@ def _sweep(
     has_divisor = access.column(work.row, "divisor", LAYOUT) != 0
     known = Known(access.header(table, LAYOUT), own.weight, own.direction, tl.load(kl_sum), has_divisor)
     scalars = LOOP.begin(access.config(table + access.column(work.row, "group", LAYOUT), LAYOUT), known)
-    sweep.run(work, access.column(work.row, "direction", LAYOUT) != 0, scalars, 1.0, partials, LAYOUT, LOOP)
+    sweep.run(work, access.column(work.row, "direction", LAYOUT) != 0, scalars, 1.0, 0, partials, LAYOUT, LOOP)
 
 
 def _build(table: Table, stage: Sweep) -> tuple[Launch, sums.Adder]:

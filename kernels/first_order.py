@@ -19,11 +19,11 @@ from fastopt.core.declarations import Algorithm
 from fastopt.core.stages import OverAllTensors, OverShards, Stages, Step
 from fastopt.kernels import sums
 from fastopt.kernels.layout import Record
+from fastopt.kernels.loop import Sweep, loop_of
 from fastopt.kernels.runtime import Launch, kernel_named
 from fastopt.kernels.step import GRADIENT_NORM, Header, gradient_norm, prepare_scalars, run_sweep
-from fastopt.kernels.sweep import Sweep, loop_of
 from fastopt.kernels.table import Table
-from fastopt.kernels.tuning import SWEEP_REGISTERS
+from fastopt.kernels.tuning import ROOMY_REGISTERS, SWEEP_REGISTERS
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +39,8 @@ class Rule:
 @functools.cache
 def _prepared(rule: Rule) -> Record:
     """What `prepare_scalars` leaves for each tensor."""
-    return Record(NamedTuple("Prepared", [("skip", bool), ("grad_factor", float), ("scalars", rule.scalars)]))  # type: ignore[arg-type]
+    fields = [("skip", bool), ("grad_factor", float), ("seed", int), ("scalars", rule.scalars)]
+    return Record(NamedTuple("Prepared", fields))  # type: ignore[arg-type]
 
 
 def take_step(batch: Batch, algorithm: Algorithm, step: Step) -> Stages:
@@ -95,7 +96,7 @@ def _build_sweeps(table: Table, rule: Rule, variant: str | None, has_counters: b
             kernel_named(loop.name, run_sweep), chunks,
             _room_for_prepared(table, rule), sums.partials_of(table, chunks, loop.entries),
             LOOP=loop, PREPARED=_prepared(rule), TOTALS=earlier_sums, ADVANCES=has_counters and each is sweeps[-1],
-            maxnreg=SWEEP_REGISTERS,
+            maxnreg=ROOMY_REGISTERS if loop.has_noise and variant else SWEEP_REGISTERS,
         )  # fmt: skip
         built.append((launch, sums.per_tensor(table, chunks, loop.entries) if loop.sums else None))
         earlier_sums = loop.sums or earlier_sums

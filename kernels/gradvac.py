@@ -7,19 +7,12 @@ from torch import Tensor
 
 from fastopt.core.batch import Batch
 from fastopt.core.merge import Merge
+from fastopt.kernels.noise import mix
 from fastopt.kernels.runtime import Launch, inline
 from fastopt.kernels.table import Table
 from fastopt.kernels.tasks import blank_weights
 from fastopt.kernels.tuning import ROOMY_REGISTERS
 from fastopt.reference.gradvac import CANCELLED, MAX_TARGET, Vaccine
-
-
-@inline
-def _mix(x: tl.tensor) -> tl.tensor:
-    x = x & 0xFFFFFFFF
-    for _ in tl.static_range(2):
-        x = ((x >> 16) ^ x) * 0x45D9F3B & 0xFFFFFFFF
-    return (x >> 16) ^ x
 
 
 @inline
@@ -71,7 +64,7 @@ def _gradvac_weights(
 ) -> None:  # fmt: skip
     vector, entries = tl.program_id(0).to(tl.int64), tasks * (tasks + 1) // 2
     finite = tl.load(totals + tl.num_programs(0).to(tl.int64) * entries) == 0
-    shuffle = _mix(_mix(tl.load(merges)) ^ seed)
+    shuffle = mix(mix(tl.load(merges)) ^ seed)
     task = tl.arange(0, SIDE)
     k = task[None, :]
     total = tl.full([SIDE], 0.0, tl.float64)
@@ -82,7 +75,7 @@ def _gradvac_weights(
         has_target = (i < tasks) & (k < tasks) & (vector + 1 < tl.num_programs(0))
         own = targets + vector * tasks * tasks + i * tasks + k
         target = tl.load(own, mask=has_target, other=0.0).to(tl.float64)
-        keys = _mix(shuffle + i * 64 + k)
+        keys = mix(shuffle + i * 64 + k)
         shares, target = _correct(
             totals + vector * entries, target, keys, i, k, tasks, beta, always, MAX_TARGET, CANCELLED
         )

@@ -6,9 +6,9 @@ import triton.language as tl
 
 from fastopt.kernels import adam
 from fastopt.kernels.first_order import Rule
+from fastopt.kernels.loop import Sweep
 from fastopt.kernels.precision import load, store
 from fastopt.kernels.runtime import inline
-from fastopt.kernels.sweep import Sweep
 from fastopt.kernels.trust_ratio import Squares, add_squares, root, trust_ratio
 
 
@@ -47,7 +47,7 @@ def prepare(c: tl.tuple, state: tl.tuple) -> Scalars:
         decay=tl.where(c.adam_w_mode, coupled, 0.0),
         shrink=tl.where(c.decoupled_decay, c.weight_decay * decay_rate, 0.0),
         caution=c.caution,
-        adapts=c.always_adapt | (c.weight_decay != 0),
+        adapts=tl.where(c.layer_adaptation, c.always_adapt | (c.weight_decay != 0), False),
         cap=tl.where(c.trust_clip, 1.0, float("inf")),
     )
 

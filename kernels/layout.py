@@ -12,6 +12,7 @@ from typing import Annotated, Any, NamedTuple, get_origin, get_type_hints
 
 import torch
 
+from fastopt.core import formats
 from fastopt.core.declarations import Slot
 from fastopt.kernels.runtime import DTYPES
 
@@ -31,6 +32,27 @@ class TensorFacts(NamedTuple):
     whole_numel: int  # of all its shards together
     counted: bool  # false where another rank adds the same values to a sum
     vector: int  # in a merge, what its sums count toward
+
+
+class NoiseFacts(NamedTuple):
+    """These come next in a row, if anything is rounded stochastically."""
+
+    place: int  # of the parameter in its optimizer
+    first_index: int  # of the shard in the whole tensor
+    in_order: bool  # whether its elements lie in memory by their indices; if not, an `Axis` for each says how they do
+
+
+class Axis(NamedTuple):
+    size: int
+    stride: int
+
+
+class Rounding(NamedTuple):
+    """What a kernel is compiled for, in a batch that needs noise."""
+
+    stochastic_weights: bool
+    axes: int  # the most that any tensor has, when those that lie as one are joined
+    is_long: bool  # whether an index along several axes needs more than 32 bits
 
 
 class GroupFacts(NamedTuple):
@@ -130,14 +152,20 @@ class Layout(Constant):
     """Of the tables for one kind of batch."""
 
     def __init__(
-        self, header: type, config: type | None, slots: Sequence[Slot], columns: Sequence[tuple[str, torch.dtype]]
-    ) -> None:
+        self, header: type, config: type | None, slots: Sequence[Slot], columns: Sequence[tuple[str, torch.dtype]],
+        rounding: Rounding | None,
+    ) -> None:  # fmt: skip
         """`columns` are the weight's, the slots' and the operands'. Of `slots`, a group counter has no column."""
         self.slots, self._dtypes = slots, dict(columns)
         self.counts, self.chunk, self.group = record_of(Counts), record_of(Chunk), record_of(GroupFacts)
         self.header, self.config = record_of(header), record_of(config or _Nothing)
+        self.rounding, self.has_noise = rounding, rounding is not None
+        facts = get_type_hints(TensorFacts)
+        self._axes = [f"axis{axis}" for axis in range(rounding.axes)] if rounding and rounding.axes > 1 else []
+        if rounding:
+            facts |= get_type_hints(NoiseFacts) | dict.fromkeys(self._axes, Axis)
         addresses = [(name, Address) for name in self._dtypes]
-        self.row = Record(NamedTuple("Row", [*get_type_hints(TensorFacts).items(), *addresses]))  # type: ignore[arg-type]
+        self.row = Record(NamedTuple("Row", [*facts.items(), *addresses]))  # type: ignore[arg-type]
         self.header_at = self.counts.words
         self.rows_at = self.header_at + self.header.words
         self.config_at = self.group.words
@@ -147,7 +175,7 @@ class Layout(Constant):
         self._kinds = {slot.key: slot.kind for slot in slots if slot.shape == ()}
         self.ScalarState = named_tuple("ScalarState", list(self._kinds))
         self._identify(
-            "Layout", self.counts, self.chunk, self.group, self.header, self.config, self.row, slots, columns
+            "Layout", self.counts, self.chunk, self.group, self.header, self.config, self.row, slots, columns, rounding
         )
 
     def dtype(self, column: str) -> Any:
@@ -162,8 +190,12 @@ class Layout(Constant):
     def kind(self, slot: str) -> str:
         return self._kinds[slot]
 
-    def remainder_of(self, column: str) -> str | None:
-        return next((slot.key for slot in self.slots if slot.remainder_of == column), None)
+    def part(self, column: str, kind: str) -> str:
+        return formats.part_of(self.slots, column, kind)
+
+    def axes(self) -> list[str]:
+        """Their fields in a row, from the last axis to the first. There are none if every tensor is in order."""
+        return self._axes
 
 
 layout_of = functools.cache(Layout)

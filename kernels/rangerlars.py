@@ -6,9 +6,9 @@ import triton.language as tl
 
 from fastopt.kernels import adam, radam
 from fastopt.kernels.first_order import Rule
+from fastopt.kernels.loop import Sweep
 from fastopt.kernels.precision import load, store, store_if
 from fastopt.kernels.runtime import inline
-from fastopt.kernels.sweep import Sweep
 from fastopt.kernels.trust_ratio import Squares, add_squares, root, trust_ratio
 from fastopt.reference.rangerlars import MAX_TRUST_RATIO
 
@@ -21,6 +21,7 @@ class Scalars(NamedTuple):
     lr: float
     decay: float
     alpha: float
+    adapts: bool
     starts: bool  # whether this is the tensor's first update, before which its slow weights are set
     synchronises: bool
 
@@ -39,7 +40,9 @@ def prepare(c: tl.tuple, state: tl.tuple) -> Scalars:
     store(state.slow_started, 1)
     direction = radam.rectify(c, state.step, True)
     synchronises = state.step_counter.to(tl.int64) % c.k == 0
-    return Scalars(adam.averaging(c), direction, c.lr, c.weight_decay, c.alpha, starts, synchronises)
+    return Scalars(
+        adam.averaging(c), direction, c.lr, c.weight_decay, c.alpha, c.layer_adaptation, starts, synchronises
+    )
 
 
 @inline
@@ -53,7 +56,7 @@ def rangerlars_moments(tile: tl.tuple, s: Scalars, so_far: Squares) -> Squares:
 
 @inline
 def _begin_step(s: Scalars, squares: Squares, state: tl.tuple, numel: tl.tensor) -> Step:
-    ratio = trust_ratio(root(squares.weight), root(squares.update), True, _MAX_TRUST_RATIO, state)
+    ratio = trust_ratio(root(squares.weight), root(squares.update), s.adapts, _MAX_TRUST_RATIO, state)
     return Step(s, s.lr * ratio, tl.where(s.starts, False, s.synchronises))
 
 

@@ -17,10 +17,12 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 DTYPES = {
     torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16,
     torch.int16: tl.int16, torch.int32: tl.int32, torch.int64: tl.int64, torch.bool: tl.int8,
+    torch.int8: tl.int8, torch.uint8: tl.uint8,
 }  # fmt: skip
 _OPTIONS = {
     "enable_fp_fusion": False,  # so that the wide and the narrow loop round alike
     "enable_reflect_ftz": False,  # or `tl.sqrt` would take a subnormal second moment for zero
+    "sanitize_overflow": False,  # a hash wraps around, also under TRITON_DEBUG
 }
 
 

@@ -17,7 +17,7 @@ from fastopt.kernels.layout import Constant, counting
 from fastopt.kernels.precision import widen
 from fastopt.kernels.runtime import Launch, inline
 from fastopt.kernels.table import Table
-from fastopt.kernels.tuning import ROOMY_REGISTERS
+from fastopt.kernels.tuning import ALL_REGISTERS, ROOMY_REGISTERS
 
 _BLOCK = 4  # beyond `tasks.AT_ONCE`, the side of the block of the Gram matrix that a program sums
 _LOADS_IN_FLIGHT = 8  # of 16 bytes, for each thread
@@ -145,8 +145,10 @@ def _build(table: Table, count: int, pairs: bool, entries: int, vectors: int) ->
     partials = sums.partials_of(table, chunks, entries * products.warps)
     totals = table.workspace.scratch("totals", vectors * entries + 1)
     times, arguments = (products.blocks, products.blocks if products.is_blocked else 1), (totals, vectors * entries)
+    is_tight = pairs and count == tasks.AT_ONCE and table.layout.dtype("task0") == tl.float16  # spills on sm_100
+    registers = ALL_REGISTERS if is_tight else ROOMY_REGISTERS
     launch = table.per_chunk(
-        _statistics, chunks, partials, *arguments, times=times, PRODUCTS=products, maxnreg=ROOMY_REGISTERS
+        _statistics, chunks, partials, *arguments, times=times, PRODUCTS=products, maxnreg=registers
     )
     bounds = chunks.bounds(table.vectors, vectors)
     return launch, sums.between(table, chunks, bounds, entries, totals, products.warps, any_order=pairs, flags=True)

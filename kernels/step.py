@@ -6,11 +6,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fastopt.kernels import access, sweep
+from fastopt.kernels import access, noise, sweep
 from fastopt.kernels.layout import Address
+from fastopt.kernels.loop import Sweep
 from fastopt.kernels.precision import Cell, Stored, load
 from fastopt.kernels.runtime import inline
-from fastopt.kernels.sweep import Sweep
 
 
 class Header(NamedTuple):
@@ -41,7 +41,7 @@ def gradient_norm(
 ) -> None:
     work = sweep.own_work(table, chunks, LAYOUT, LOOP)
     unscale = 1.0 / access.scalar_at(access.header(table, LAYOUT).grad_scale, tl.float32, 1.0)
-    sweep.run(work, work.addresses.grad != 0, (), unscale, partials, LAYOUT, LOOP)
+    sweep.run(work, work.addresses.grad != 0, (), unscale, 0, partials, LAYOUT, LOOP)
 
 
 @triton.jit
@@ -62,8 +62,10 @@ def prepare_scalars(
     row = access.row_of(table, tensor, LAYOUT)
     group = table + access.column(row, "group", LAYOUT)
     is_stepped = tl.where(skip, False, exists & (access.column(row, "grad", LAYOUT) != 0))
-    scalars = PREPARE(access.config(group, LAYOUT), _scalar_state(table, row, is_stepped, LAYOUT, True))
-    own = PREPARED.cls(skip=skip, grad_factor=factor, scalars=scalars)
+    state, seed = _scalar_state(table, row, is_stepped, LAYOUT, True), tensor * 0
+    if LAYOUT.has_noise:
+        seed = noise.seed_of(state.step, access.column(row, "place", LAYOUT), access.column(row, "first_index", LAYOUT))
+    own = PREPARED.cls(skip=skip, grad_factor=factor, seed=seed, scalars=PREPARE(access.config(group, LAYOUT), state))
     access.pack(prepared + tensor * PREPARED.words, own, exists, PREPARED)
 
 
@@ -91,7 +93,7 @@ def _scalar(
         tl.store(pointer, value, mask)
     elif KIND == "diagnostic" or (KIND == "value" and COUNTS):
         pointer = access.column(row, NAME, LAYOUT).to(tl.pointer_type(LAYOUT.dtype(NAME)))
-        value = Cell(Stored(tl.load(pointer, mask, 0) if KIND == "value" else (), pointer), (), mask, ())
+        value = Cell(Stored(tl.load(pointer, mask, 0) if KIND == "value" else (), pointer, mask), (), (), (), ())
     else:
         value = ()
     return value
@@ -111,7 +113,7 @@ def run_sweep(
         state = _scalar_state(table, row, is_stepped & (chunk.start == 0), LAYOUT, False)
         earlier = access.unpack(totals + chunk.tensor * TOTALS.words, TOTALS)
         scalars = LOOP.begin(own.scalars, earlier, state, access.column(row, "whole_numel", LAYOUT))
-    sweep.run(work, is_stepped, scalars, own.grad_factor, partials, LAYOUT, LOOP)
+    sweep.run(work, is_stepped, scalars, own.grad_factor, own.seed, partials, LAYOUT, LOOP)
     if ADVANCES:  # noqa: SIM102, as the first is decided when compiling
         if tl.where(own.skip, False, tl.program_id(0) == 0):
             _advance_group_counters(table, LAYOUT)

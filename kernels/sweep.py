@@ -1,90 +1,21 @@
-"""The loop over a chunk. A sweep says which columns it reads, and what it does with a tile of them.
+"""The loop over a chunk, into which a `Sweep` is compiled.
 
-The loop has two forms. The wide one makes 16-byte accesses, and takes a chunk whose length and addresses allow
-that. The narrow one takes any other. An element has the same place in its tile in both, and so neither results nor
-sums depend on alignment.
+The loop has two forms. The wide one makes 16-byte accesses, and takes a chunk whose length and addresses allow that.
+The narrow one takes any other. An element has the same place in its tile in both, and so neither results nor sums
+depend on alignment.
 """
 
-import functools
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from fastopt.kernels import access, sums
-from fastopt.kernels.layout import Constant, Layout, counting, named_tuple, own_names, record_of
+from fastopt.core.blocks import BLOCK
+from fastopt.kernels import access, noise, sums
 from fastopt.kernels.precision import Cell, Stored
 from fastopt.kernels.runtime import INTERPRETED, inline
 
-_ELEMENTS_PER_THREAD = 8
-_INTERPRETED_TILE = 2048  # the interpreter's time is per tile, whatever its size
-_SKIPS_EMPTY_TILES = tl.constexpr(INTERPRETED)
-
-
-@dataclass(frozen=True, eq=False)
-class Sweep:
-    """One pass over every element."""
-
-    update: Any  # (tile, scalars), or with `sums` (tile, scalars, sums) -> sums. The tile has a `Cell` for each column
-    reads: tuple[str, ...]
-    reads_if: Mapping[str, str] = field(default_factory=dict)  # columns that load as 0 unless that scalar is true
-    overwrites: tuple[str, ...] = ()  # columns that are stored without being read
-    sums: type | None = None  # a NamedTuple of what it adds up over each tensor
-    begin: Any = None  # (scalars, the last sweep's sums, state, numel) -> what `update` gets as its scalars
-    backwards: bool = False  # so as to start on what the last sweep left in the L2 cache
-
-
-class Loop(Constant):
-    """A sweep over one layout. Its streams are the sweep's columns, and those that help to store them."""
-
-    def __init__(self, sweep: Sweep, layout: Layout, warps: int) -> None:
-        self.update, self.begin, self.backwards = sweep.update, sweep.begin, sweep.backwards
-        self.name = sweep.update.__name__
-        self.sums: Any = sweep.sums and record_of(sweep.sums)
-        self.entries = self.sums.words if self.sums else 0
-        cells = [*sweep.reads, *sweep.reads_if, *sweep.overwrites]
-        self._remainders = {name: layout.remainder_of(name) or "" for name in cells}
-        self.Tile = named_tuple("Tile", cells)
-        self.Streams = named_tuple("Streams", [*cells, *filter(None, self._remainders.values())])
-        self._conditions, self._unread = sweep.reads_if, sweep.overwrites
-        self.dtype = layout.dtype
-        self._sizes = {name: layout.itemsize(name) for name in self.Streams._fields}
-        # Elements in a wide access. One number for all streams gives them one layout, so no thread hands values on.
-        self.width = 16 // max(self._sizes.values())
-        self.bytes_per_element = sum(self._sizes.values())
-        self.tile = _INTERPRETED_TILE if INTERPRETED else 32 * warps * self.width
-        # A sweep that reads little takes more tiles at once, to keep as many bytes in flight.
-        self.tiles_at_once = _ELEMENTS_PER_THREAD // self.width * max(1, 16 // self.bytes_per_element)
-        if INTERPRETED:
-            self.tiles_at_once = 1
-        code = [getattr(function, "cache_key", None) for function in (self.update, self.begin)]
-        self._identify(self.name, code, self.sums, cells, self._conditions, self._unread, self.backwards, warps, layout)
-
-    def cells(self) -> Any:
-        return own_names(self.Tile)
-
-    def streams(self) -> Any:
-        return own_names(self.Streams)
-
-    def alignment(self, stream: str, wide: bool) -> int:
-        return self._sizes[stream] * (self.width if wide else 1)
-
-    def tiles(self, wide: bool) -> Any:
-        """Those of an iteration, counted from its first."""
-        return counting(self.tiles_at_once if wide else 1)
-
-    def is_read(self, stream: str) -> bool:
-        return stream not in self._unread
-
-    def condition(self, stream: str) -> str:
-        return self._conditions.get(stream, "")
-
-    def remainder(self, cell: str) -> str:
-        return self._remainders[cell]
-
-
-loop_of = functools.cache(Loop)
+_BLOCK = tl.constexpr(BLOCK)
+_SKIPS_EMPTY_TILES = tl.constexpr(INTERPRETED)  # which cost the interpreter as much as full ones
 
 
 class Work(NamedTuple):
@@ -94,6 +25,17 @@ class Work(NamedTuple):
     chunk: Any
     row: Any
     addresses: Any  # of each stream
+
+
+class _Span(NamedTuple):
+    """A chunk's elements."""
+
+    addresses: Any
+    start: Any
+    length: Any
+    axes: Any
+    grad_factor: Any
+    seed: Any
 
 
 @inline
@@ -107,42 +49,38 @@ def own_work(table: tl.tensor, chunks: tl.tensor, LAYOUT: tl.constexpr, LOOP: tl
 
 @inline
 def run(
-    work: Work, is_active: tl.tensor, scalars: tl.tuple, grad_factor: tl.tensor, partials: tl.tensor,
+    work: Work, is_active: tl.tensor, scalars: tl.tuple, grad_factor: tl.tensor, seed: tl.tensor, partials: tl.tensor,
     LAYOUT: tl.constexpr, LOOP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Sweep a chunk, and leave its sums in `partials`. One that is not active counts as empty."""
-    chunk, addresses = work.chunk, work.addresses
-    length = tl.where(is_active, chunk.length.to(tl.int32), 0)
-    low_bits = length % LOOP.width
+    start, addresses = work.chunk.start, work.addresses
+    length = tl.where(is_active, work.chunk.length.to(tl.int32), 0)
+    obstacles = length % LOOP.width
     for stream in tl.static_range(len(addresses)):
-        low_bits |= addresses[stream].to(tl.int32) & (LOOP.alignment(LOOP.streams()[stream], True) - 1)
-    if low_bits == 0:
-        span = _Span(addresses, chunk.start, length // LOOP.width * LOOP.width)  # the same, and seen to be a multiple
-        totals = _loop(span, scalars, grad_factor, LOOP, True)
+        obstacles |= addresses[stream].to(tl.int32) & (LOOP.alignment(LOOP.streams()[stream], True) - 1)
+    if len(LOOP.axes()) != 0:
+        obstacles |= tl.where(access.column(work.row, "in_order", LAYOUT), 0, 1)
+
+    if obstacles == 0:
+        whole = length // LOOP.width * LOOP.width  # the same, but the compiler sees that it is a multiple
+        totals = _loop(_Span(addresses, start, whole, (), grad_factor, seed), scalars, LOOP, True)
     else:
-        totals = _loop(_Span(addresses, chunk.start, length), scalars, grad_factor, LOOP, False)
+        axes = [access.column(work.row, name, LAYOUT) for name in LOOP.axes()]
+        totals = _loop(_Span(addresses, start, length, axes, grad_factor, seed), scalars, LOOP, False)
     for entry in tl.static_range(0 if LOOP.sums is None else len(totals)):
         total = tl.where(access.column(work.row, "counted", LAYOUT), tl.sum(totals[entry], 0, keep_dims=True), 0.0)
         sums.store_partials(partials, entry, work.index, total)
 
 
-class _Span(NamedTuple):
-    """A chunk's elements."""
-
-    addresses: Any
-    start: Any
-    length: Any
-
-
 @inline
-def _loop(span: _Span, scalars: tl.tuple, grad_factor: tl.tensor, LOOP: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
+def _loop(span: _Span, scalars: tl.tuple, LOOP: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
     zeros, at = tl.full([LOOP.tile], 0.0, tl.float32), span.length * 0
     # Triton cannot pass an empty tuple out of a branch.
     totals = (zeros,) if LOOP.sums is None else LOOP.sums.cls(*[zeros for _ in LOOP.sums.names()])
     loaded = [_fetch(span, at, ahead, scalars, LOOP, WIDE) for ahead in LOOP.tiles(WIDE)]
     while at < span.length:
         for each in tl.static_range(len(loaded)):
-            totals = _update(span, at, each, loaded[each], scalars, grad_factor, totals, LOOP, WIDE)
+            totals = _update(span, at, each, loaded[each], scalars, totals, LOOP, WIDE)
         at += len(loaded) * LOOP.tile
         # At the end of the body, or ptxas would spread the loads among the arithmetic, and wait more than once.
         loaded = [_fetch(span, at, ahead, scalars, LOOP, WIDE) for ahead in LOOP.tiles(WIDE)]
@@ -150,19 +88,38 @@ def _loop(span: _Span, scalars: tl.tuple, grad_factor: tl.tensor, LOOP: tl.const
 
 
 @inline
-def _mask(span: _Span, at: tl.tensor, AHEAD: tl.constexpr, LOOP: tl.constexpr) -> tl.tensor:
-    """Of the tile that lies `AHEAD` tiles after the element `at`."""
-    return at + tl.arange(AHEAD * LOOP.tile, (AHEAD + 1) * LOOP.tile) < span.length
+def _offsets(AHEAD: tl.constexpr, LOOP: tl.constexpr, PER_ACCESS: tl.constexpr = False) -> tl.tensor:
+    """Of the elements of the tile that lies `AHEAD` tiles on, or of the first one in each wide access."""
+    STRIDE: tl.constexpr = LOOP.width if PER_ACCESS else 1
+    return tl.arange(AHEAD * LOOP.tile // STRIDE, (AHEAD + 1) * LOOP.tile // STRIDE) * STRIDE
 
 
 @inline
-def _pointers(
+def _locate(
     span: _Span, at: tl.tensor, AHEAD: tl.constexpr, NAME: tl.constexpr, LOOP: tl.constexpr, WIDE: tl.constexpr
-) -> tl.tensor:
-    first = access.pointer(
-        LOOP.get(span.addresses, NAME), span.start + at, LOOP.dtype(NAME), LOOP.alignment(NAME, WIDE)
-    )
-    return first + tl.arange(AHEAD * LOOP.tile, (AHEAD + 1) * LOOP.tile)
+) -> tuple:
+    """A stream's pointers for one tile, and which of them lie inside the chunk."""
+    ALIGNMENT: tl.constexpr = LOOP.alignment(NAME, WIDE)
+    address, offsets = LOOP.get(span.addresses, NAME), _offsets(AHEAD, LOOP, LOOP.has_scales(NAME))
+    if LOOP.has_scales(NAME):
+        pointers = access.pointer(address, (span.start + at) // _BLOCK, LOOP.dtype(NAME), ALIGNMENT) + offsets // _BLOCK
+    elif LOOP.follows_axes(NAME, WIDE):
+        indices = (span.start + at + offsets).to(LOOP.index_dtype)
+        pointers = address.to(tl.pointer_type(LOOP.dtype(NAME))) + _along(span.axes, indices)
+    else:
+        pointers = access.pointer(address, span.start + at, LOOP.dtype(NAME), ALIGNMENT) + offsets
+    return pointers, at + offsets < span.length
+
+
+@inline
+def _along(axes: tl.tuple, indices: tl.tensor) -> tl.tensor:
+    """Where the elements of those indices lie in memory."""
+    offsets = indices * 0
+    for axis in tl.static_range(len(axes) - 1):
+        size, stride = axes[axis].size.to(indices.dtype), axes[axis].stride.to(indices.dtype)
+        outer = indices // size
+        offsets, indices = offsets + (indices - outer * size) * stride, outer
+    return (offsets + indices * axes[len(axes) - 1].stride.to(indices.dtype)).to(tl.int64)
 
 
 @inline
@@ -173,34 +130,34 @@ def _fetch(
     if _SKIPS_EMPTY_TILES and at >= span.length:
         loaded = ()
     else:
-        mask = _mask(span, at, AHEAD, LOOP)
-        loaded = LOOP.Streams(
-            *[_read(_pointers(span, at, AHEAD, name, LOOP, WIDE), mask, scalars, name, LOOP) for name in LOOP.streams()]
-        )
+        loaded = LOOP.Streams(*[_read(span, at, AHEAD, scalars, name, LOOP, WIDE) for name in LOOP.streams()])
     return loaded
 
 
 @inline
-def _read(pointers: tl.tensor, mask: tl.tensor, scalars: tl.tuple, NAME: tl.constexpr, LOOP: tl.constexpr) -> tl.tensor:
+def _read(
+    span: _Span, at: tl.tensor, AHEAD: tl.constexpr, scalars: tl.tuple,
+    NAME: tl.constexpr, LOOP: tl.constexpr, WIDE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    pointers, mask = _locate(span, at, AHEAD, NAME, LOOP, WIDE)
     if LOOP.condition(NAME) != "":
         mask = access.only_if(LOOP.get(scalars, LOOP.condition(NAME)), mask)
-    return tl.load(pointers, mask, 0.0) if LOOP.is_read(NAME) else tl.full([], 0, tl.int32)
+    return tl.load(pointers, mask, 0) if LOOP.is_read(NAME) else tl.full([], 0, tl.int32)
 
 
 @inline
 def _update(
-    span: _Span, at: tl.tensor, AHEAD: tl.constexpr, loaded: tl.tuple, scalars: tl.tuple, grad_factor: tl.tensor,
-    totals: tl.tuple, LOOP: tl.constexpr, WIDE: tl.constexpr,
+    span: _Span, at: tl.tensor, AHEAD: tl.constexpr, loaded: tl.tuple, scalars: tl.tuple, totals: tl.tuple,
+    LOOP: tl.constexpr, WIDE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    mask = _mask(span, at, AHEAD, LOOP)
-    stored = LOOP.Streams(
-        *[Stored(LOOP.get(loaded, name), _pointers(span, at, AHEAD, name, LOOP, WIDE)) for name in LOOP.streams()]
-    )
-    cells = LOOP.Tile(*[_cell(stored, mask, grad_factor, name, LOOP) for name in LOOP.cells()])
+    offsets = _offsets(AHEAD, LOOP)
+    hashes = noise.mix((span.seed + span.start + at).to(tl.uint32) + offsets.to(tl.uint32)) if LOOP.has_noise else ()
+    stored = LOOP.Streams(*[_stored(span, at, AHEAD, loaded, name, LOOP, WIDE) for name in LOOP.streams()])
+    cells = LOOP.Tile(*[_cell(stored, hashes, span.grad_factor, name, LOOP) for name in LOOP.cells()])
     if LOOP.sums is None:
         LOOP.update(cells, scalars)
     else:
-        added = LOOP.update(cells, scalars, totals)
+        added, mask = LOOP.update(cells, scalars, totals), at + offsets < span.length
         totals = LOOP.sums.cls(
             *[tl.where(mask, LOOP.get(added, name), LOOP.get(totals, name)) for name in LOOP.sums.names()]
         )
@@ -208,6 +165,22 @@ def _update(
 
 
 @inline
-def _cell(stored: tl.tuple, mask: tl.tensor, grad_factor: tl.tensor, NAME: tl.constexpr, LOOP: tl.constexpr) -> Cell:
-    remainder = () if LOOP.remainder(NAME) == "" else LOOP.get(stored, LOOP.remainder(NAME))
-    return Cell(LOOP.get(stored, NAME), remainder, mask, (grad_factor,) if NAME == "grad" else ())
+def _stored(
+    span: _Span, at: tl.tensor, AHEAD: tl.constexpr, loaded: tl.tuple,
+    NAME: tl.constexpr, LOOP: tl.constexpr, WIDE: tl.constexpr,
+) -> Stored:  # fmt: skip
+    pointers, mask = _locate(span, at, AHEAD, NAME, LOOP, WIDE)
+    if LOOP.has_scales(NAME):
+        mask &= _offsets(AHEAD, LOOP, True) % _BLOCK == 0  # one thread writes for its block
+    return Stored(LOOP.get(loaded, NAME), pointers, mask)
+
+
+@inline
+def _cell(stored: tl.tuple, hashes: tl.tensor, grad_factor: tl.tensor, NAME: tl.constexpr, LOOP: tl.constexpr) -> Cell:
+    return Cell(
+        main=LOOP.get(stored, LOOP.main(NAME)),
+        remainder=() if LOOP.part(NAME, "remainder") == "" else LOOP.get(stored, LOOP.part(NAME, "remainder")),
+        scales=() if LOOP.part(NAME, "scales") == "" else LOOP.get(stored, LOOP.part(NAME, "scales")),
+        noise=() if LOOP.noise_factor(NAME) == 0 else (noise.sixteen_bits(hashes, LOOP.noise_factor(NAME)),),
+        factor=(grad_factor,) if NAME == "grad" else (),
+    )

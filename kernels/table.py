@@ -6,6 +6,7 @@ import struct
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -13,9 +14,9 @@ from torch import Tensor
 
 from fastopt.core.batch import Batch
 from fastopt.core.declarations import Slot, working_dtype
-from fastopt.core.strides import is_dense
+from fastopt.core.strides import dense_axes, is_dense
 from fastopt.kernels import cuda
-from fastopt.kernels.layout import Counts, GroupFacts, layout_of
+from fastopt.kernels.layout import Axis, Counts, GroupFacts, Rounding, layout_of
 from fastopt.kernels.runtime import Launch
 from fastopt.kernels.tuning import TUNING
 from fastopt.kernels.workspace import Chunks, Workspace
@@ -42,7 +43,8 @@ class Table:
         weights, working = batch.columns["weight"], working_dtype(batch.dtypes["weight"])
         columns = (*batch.dtypes.items(), *((slot.key, slot.dtype or working) for slot in batch.slots))
         config: Any = type(configs[0]) if configs else None
-        self.layout = layout = layout_of(header, config, (*group_slots, *batch.slots), columns)
+        axes = list(map(dense_axes, weights)) if batch.needs_noise else []
+        self.layout = layout = layout_of(header, config, (*group_slots, *batch.slots), columns, _rounding(batch, axes))
         self.device, self.tensors, self.tuning = batch.device, len(weights), copy.copy(TUNING)
         self._having, self._numels = having, list(map(Tensor.numel, weights))
         self._has_empty_tensors, self.vectors = 0 in self._numels, batch.vectors or range(self.tensors)
@@ -57,6 +59,8 @@ class Table:
         self._write("whole_numel", map(Tensor.numel, batch.params))
         self._write("counted", batch.counted)
         self._write("vector", self.vectors)
+        if batch.needs_noise:
+            self._write_noise_facts(batch, axes)
 
         # Kernels pair elements by address, so a weight with gaps goes through a dense copy.
         self._dense_weights = {
@@ -88,10 +92,19 @@ class Table:
         # Chunk sizes follow this, and sums the chunks. A resumed run has other idle tensors, so those must not count.
         self._elements = 1 << sum(batch.having(self._having, self._numels)).bit_length()
 
-    def _write(self, column: str, values: Iterable[int]) -> None:
+    def _write(self, column: str, values: Iterable[int], within: int = 0) -> None:
         row = self.layout.row
         words = array("q", self._pack_column(*values))  # faster than making the array from the numbers
-        self._packed[self.layout.rows_at + row.offset(column) : self._groups_at : row.words] = words
+        self._packed[self.layout.rows_at + row.offset(column) + within : self._groups_at : row.words] = words
+
+    def _write_noise_facts(self, batch: Batch, axes: list[list[tuple[int, int]]]) -> None:
+        self._write("place", batch.indices)
+        self._write("first_index", batch.first_indices)
+        self._write("in_order", (len(own) == 1 for own in axes))
+        for index, name in enumerate(self.layout.axes()):
+            each = [Axis(*own[index]) if index < len(own) else Axis(size=1, stride=0) for own in axes]
+            for field in Axis._fields:
+                self._write(name, map(attrgetter(field), each), within=self.layout.row.inner(name).offset(field))
 
     def _write_weights_and_state(self, batch: Batch) -> None:
         for name, addresses in batch.addresses.items():
@@ -160,3 +173,10 @@ class Table:
         """A launch with a program for each chunk, or several `times` along further axes of the grid."""
         constants |= {"LAYOUT": self.layout, "num_warps": self.tuning.warps}
         return Launch(kernel, self.device, (chunks.count, *times), chunks.records, *arguments, **constants)
+
+
+def _rounding(batch: Batch, axes: list[list[tuple[int, int]]]) -> Rounding | None:
+    if not batch.needs_noise:
+        return None
+    most, longest = max(map(len, axes)), max(map(Tensor.numel, batch.columns["weight"]))
+    return Rounding(batch.signature.stochastic, most, is_long=most > 1 and longest >= 2**31)

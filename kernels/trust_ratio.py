@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from fastopt.kernels.precision import Cell, as_norms_count_it, store
+from fastopt.kernels.precision import Cell, store, with_true_zeros
 from fastopt.kernels.runtime import inline
 
 
@@ -18,7 +18,7 @@ class Squares(NamedTuple):
 
 @inline
 def add_squares(so_far: tl.tuple, weight_cell: Cell, weight: tl.tensor, update: tl.tensor) -> Squares:
-    weight = as_norms_count_it(weight_cell, weight)
+    weight = with_true_zeros(weight_cell, weight)
     return Squares(tl.fma(weight, weight, so_far.weight), tl.fma(update, update, so_far.update))
 
 

@@ -10,7 +10,7 @@ from fastopt.core.declarations import Scalar, Slot
 from fastopt.core.strides import is_dense, lies_like, memory_order
 from fastopt.reference import scalars
 
-MOMENTS = (Slot("exp_avg"), Slot("exp_avg_sq"))
+MOMENTS = (Slot("exp_avg", moment=1), Slot("exp_avg_sq", moment=2))
 
 
 def with_weight_decay(weight: Tensor, grad: Tensor, c: Any) -> Tensor:
@@ -42,6 +42,7 @@ def add_adam_direction(
         return target
     m = state.exp_avg.mul_(c.beta1).add_(grad, alpha=1 - c.beta1 if averaging else 1)
     v = state.exp_avg_sq.mul_(c.beta2).addcmul_(grad, grad, value=1 - c.beta2)
+    state.round_moments()
     if amsgrad:
         v = torch.maximum(state.max_exp_avg_sq, v, out=state.max_exp_avg_sq)
     return scalars.add_scaled(target, m / (v.sqrt() / correction**0.5 + c.eps), scale)
@@ -50,7 +51,7 @@ def add_adam_direction(
 def _fused_on_the_cpu(target: Tensor, grad: Tensor, state: Any, c: Any, scale: Scalar, correction: Scalar) -> bool:
     """Do the same in one pass over memory, if that is possible. It is the reference's only shortcut."""
     tensors = (target, grad, state.exp_avg, state.exp_avg_sq)
-    if not scalars.is_on_host(target) or isinstance(scale, Tensor) or isinstance(correction, Tensor):
+    if state.coded or not scalars.is_on_host(target) or isinstance(scale, Tensor) or isinstance(correction, Tensor):
         return False
     if type(state.exp_avg) is not Tensor or not is_dense(target) or not all(lies_like(t, target) for t in tensors):
         return False

@@ -1,11 +1,11 @@
 """Runs an algorithm's equations over a batch, and does what they leave out.
 
-That is loss scaling, clipping, counters, dtypes, skipped steps and sums over shards. Nothing here makes the host
+That is loss scaling, clipping, counters, formats, skipped steps and sums over shards. Nothing here makes the host
 synchronise with a device.
 """
 
-from collections.abc import Generator, Iterator
-from types import SimpleNamespace
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,9 +14,12 @@ from torch import Tensor
 from fastopt.core.batch import Batch, Row
 from fastopt.core.declarations import Algorithm, Scalar, scalar_dtype, working_dtype
 from fastopt.core.stages import OverAllTensors, OverShards, Stages, Step
+from fastopt.reference import pieces
+from fastopt.reference.noise import Noise
 from fastopt.reference.norms import squared_norm
-from fastopt.reference.precision import as_norms_count_it, read_weight, write_weight
+from fastopt.reference.precision import read_weight, round_stochastically, with_true_zeros, write_weight
 from fastopt.reference.scalars import assign_if, number
+from fastopt.reference.state import WorkingState
 
 
 def take_step(batch: Batch, algorithm: Algorithm, step: Step) -> Stages:
@@ -28,26 +31,17 @@ def take_step(batch: Batch, algorithm: Algorithm, step: Step) -> Stages:
         if advances:
             counter.add_(~skip if isinstance(skip, Tensor) else not skip)
 
-    # At a norm, a shard needs the other ranks. To pause every tensor there would hold temporaries the size of the
-    # model, so its update is undone instead, and run again once that norm is known.
-    is_sharded = batch.mesh_sum is not None and algorithm.needs_norms
-    known: dict[int, list[Tensor]] = {place: [] for place in rows}
-    while rows:
-        wanted = {}
-        for place, row in rows.items():
-            may_undo = is_sharded or skip is not False
-            before = [(tensor, tensor.clone()) for name, tensor in row.items() if may_undo and name != "grad"]
-            group, answers = batch.groups[place], iter(known[place]) if is_sharded else None
-            squares = _update(algorithm, row, configs[group], counts[group], factor, answers)
-            if squares is not None:
-                wanted[place] = squares * batch.counted[place]
-            for tensor, old in before:
-                assign_if(squares is not None or skip, tensor, old.detach)
-        if wanted:
-            sums = yield OverShards(torch.cat(list(wanted.values())))
-            for place, squares in zip(wanted, sums.split(list(map(len, wanted.values())))):
-                known[place].append(squares)
-        rows = {place: rows[place] for place in wanted}
+    updates = [
+        _Update(algorithm, batch, place, row, configs[batch.groups[place]], counts[batch.groups[place]], factor, skip)
+        for place, row in rows.items()
+    ]
+    while wanted := {update: squares for update in updates if (squares := update.attempt()) is not None}:
+        sums = torch.cat([squares * batch.counted[update.place] for update, squares in wanted.items()])
+        if batch.mesh_sum is not None:
+            sums = yield OverShards(sums)
+        updates = list(wanted)
+        for update, squares in zip(updates, sums.split(list(map(len, wanted.values())))):
+            update.known.append(squares)
 
 
 def _scaling_and_clipping(
@@ -58,7 +52,8 @@ def _scaling_and_clipping(
     factor: Any = 1.0 if step.grad_scale is None else 1 / step.grad_scale.to(wide)
     skip: Any = False if step.found_inf is None else step.found_inf != 0
     if clipping is not None:
-        squares = [squared_norm(_gradient(row, factor)) for place, row in rows.items() if batch.counted[place]]
+        counted = (row for place, row in rows.items() if batch.counted[place])
+        squares = [squared_norm(_gradient(piece, factor)) for row in counted for _, piece in _pieces(batch, row)]
         own = torch.stack([torch.zeros((), dtype=wide, device=batch.device), *squares]).sum(0, keepdim=True)
         norm = (yield OverAllTensors(own)).sqrt().reshape(())
         if clipping.grad_norm.device == batch.device:
@@ -70,25 +65,66 @@ def _scaling_and_clipping(
     return number(factor), number(skip)
 
 
-def _update(
-    algorithm: Algorithm, row: Row, config: Any, group_count: Any, factor: Scalar, answers: Iterator[Tensor] | None
-) -> Tensor | None:
-    """Update one tensor. A shard takes its squared norms from `answers`, or else stops and returns its part of them."""
-    state = SimpleNamespace(**row)
-    for slot in algorithm.slots:
-        if slot.kind == "group counter":
-            setattr(state, slot.key, group_count)
-        elif slot.kind == "counter":
-            setattr(state, slot.key, number(row[slot.key].add_(1).to(scalar_dtype(row[slot.key].device))))
-    weight, answer = read_weight(row), None
-    equations = algorithm.reference(weight, _gradient(row, factor), state, config)
-    while equations is not None and (tensors := _resume(equations, answer)):
-        squares = torch.stack([squared_norm(as_norms_count_it(row, t) if t is weight else t) for t in tensors])
-        answer = squares if answers is None else next(answers, None)
-        if answer is None:
-            return squares
-    write_weight(row, weight)
-    return None
+@dataclass(eq=False)
+class _Update:
+    """One tensor's.
+
+    At a norm, a shard needs the other ranks, and a piece the other pieces. To pause them all there would hold
+    temporaries the size of the model, so their work is undone instead, and run again once that norm is known.
+    """
+
+    algorithm: Algorithm
+    batch: Batch
+    place: int
+    row: Row
+    config: Any
+    group_count: Any
+    factor: Scalar
+    skip: Tensor | bool
+    known: list[Tensor] = field(default_factory=list)  # the squared norms, at each place that takes some
+
+    def attempt(self) -> Tensor | None:
+        """Update the tensor, or else return its part of the first squared norms that are not known."""
+        parts: list[Any] = []
+        for first, piece in _pieces(self.batch, self.row):
+            is_part = self.algorithm.needs_norms and (self.batch.mesh_sum is not None or piece is not self.row)
+            may_undo = is_part or self.skip is not False
+            before = [(tensor, tensor.clone()) for name, tensor in piece.items() if may_undo and name != "grad"]
+            parts.append(self._run_equations(piece, first, iter(self.known) if is_part else None))
+            for tensor, old in before:
+                assign_if(parts[-1] is not None or self.skip, tensor, old.detach)
+        return None if parts[0] is None else sum(parts[1:], parts[0])
+
+    def _run_equations(self, row: Row, first: int, answers: Iterator[Tensor] | None) -> Tensor | None:
+        state, weight, answer = self._state(row, first), read_weight(row), None
+        equations = self.algorithm.reference(weight, _gradient(row, self.factor), state, self.config)
+        while equations is not None and (tensors := _resume(equations, answer)):
+            squares = torch.stack([squared_norm(with_true_zeros(row, t) if t is weight else t) for t in tensors])
+            answer = squares if answers is None else next(answers, None)
+            if answer is None:
+                return squares
+        state.round_moments()
+        if self.batch.signature.stochastic:
+            round_stochastically(row["weight"], weight, state.noise.uniform("weight"))
+        else:
+            write_weight(row, weight)
+        return None
+
+    def _state(self, row: Row, first: int) -> WorkingState:
+        batch, state = self.batch, WorkingState(row, self.batch.slots)
+        if self.group_count is not None:
+            setattr(state, str(self.algorithm.group_counter), self.group_count)
+        for slot in batch.slots:
+            if slot.kind == "counter":
+                setattr(state, slot.key, number(row[slot.key].add_(1).to(scalar_dtype(batch.device))))
+        if batch.needs_noise:
+            first += batch.first_indices[self.place]
+            state.noise = Noise(state.step, batch.indices[self.place], first, like=row["weight"])
+        return state
+
+
+def _pieces(batch: Batch, row: Row) -> Iterable[tuple[int, Row]]:
+    return pieces.cut(row, batch.slots) if batch.needs_noise else [(0, row)]
 
 
 def _gradient(row: Row, factor: Scalar) -> Tensor:

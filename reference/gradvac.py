@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastopt.core.batch import Batch
 from fastopt.core.merge import Merge
+from fastopt.reference.noise import mix
 
 MAX_TARGET = 0.99
 CANCELLED = 2.0**-48  # ‖h‖² below this share of ‖gᵢ‖² is the Gram matrix's rounding error: h is zero
@@ -21,18 +22,10 @@ class Vaccine(NamedTuple):
     always: bool  # update a target even where no correction was made
 
 
-def _mix(x: Tensor) -> Tensor:
-    """A hash of 32 bits whose products fit in int64, so that every backend gets the same."""
-    x = x & 0xFFFFFFFF
-    x = ((x >> 16) ^ x) * 0x45D9F3B & 0xFFFFFFFF
-    x = ((x >> 16) ^ x) * 0x45D9F3B & 0xFFFFFFFF
-    return (x >> 16) ^ x
-
-
 def visiting_order(tasks: int, seed: int, merges: Tensor) -> Tensor:
     """Row i lists the tasks in the order in which task i meets them, itself among them."""
     task = torch.arange(tasks, device=merges.device)
-    keys = _mix(_mix(_mix(merges) ^ seed) + task[:, None] * 64 + task)
+    keys = mix(mix(mix(merges) ^ seed) + task[:, None] * 64 + task)
     return (keys * 64 + task).argsort(dim=1)
 
 

@@ -26,6 +26,7 @@ class Config(NamedTuple):
     decoupled_decay: bool = False
     corrected_weight_decay: bool = False
     max_lr_snapshot: Positive = 1.0
+    layer_adaptation: bool = True
 
 
 def lamb(weight: Tensor, grad: Tensor, state: Any, c: Config) -> NeedsNorms[None]:
@@ -47,7 +48,7 @@ def lamb(weight: Tensor, grad: Tensor, state: Any, c: Config) -> NeedsNorms[None
         update.add_(weight, alpha=decay)
 
     weight_norm, update_norm = yield from norms(weight, update)
-    ratio = norm_ratio(weight_norm, update_norm) if decay or c.always_adapt else 1.0
+    ratio = norm_ratio(weight_norm, update_norm) if c.layer_adaptation and (decay or c.always_adapt) else 1.0
     if c.trust_clip:
         ratio = at_most(ratio, 1.0)
     add_scaled(weight, update, -c.lr * ratio)

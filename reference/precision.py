@@ -1,4 +1,4 @@
-"""How a weight is stored: a 16-bit one as its rounded value, and a remainder that makes it exact."""
+"""How a weight is stored: a 16-bit one with a remainder that makes it exact, or else rounded stochastically."""
 
 import torch
 from torch import Tensor
@@ -17,8 +17,8 @@ def read_weight(row: Row) -> Tensor:
         value = rounded.addcmul(remainder, _float16_unit(rounded))
     else:
         value = (rounded.view(torch.int32) + remainder).view(torch.float32)
-    # Beside a weight that was overwritten with zero, infinity or the largest number, the remainder is stale.
-    return torch.where(value.to(weight.dtype).isfinite(), value, rounded, out=value)
+    # Beside a weight that the user has overwritten, the remainder is stale, and must not change how it rounds.
+    return torch.where(rounded.isfinite() & (value.to(weight.dtype) == weight), value, rounded, out=value)
 
 
 def write_weight(row: Row, value: Tensor) -> None:
@@ -31,14 +31,24 @@ def write_weight(row: Row, value: Tensor) -> None:
         return
     rounded = weight.float()
     if weight.dtype == torch.float16:
-        dropped = ((value - rounded) / _float16_unit(rounded)).round_()
+        dropped = ((value - rounded) / _float16_unit(rounded)).round_().clamp_(min=-32767)  # short of a tie
     else:
         dropped = value.view(torch.int32) - rounded.view(torch.int32)
     remainder.copy_(torch.where(rounded.isfinite(), dropped, 0).clamp_(-32768, 32767))
 
 
-def as_norms_count_it(row: Row, value: Tensor) -> Tensor:
-    """A weight that was overwritten with zero has no norm, whatever remainder it has left."""
+def round_stochastically(weight: Tensor, value: Tensor, uniform: Tensor) -> None:
+    """weight ← one of the two numbers around `value`, each with the chance that makes it right on average."""
+    size = value.abs()
+    nearest = size.to(weight.dtype)
+    bits = nearest.view(torch.int16) - (nearest > size).short()
+    below, above = bits.view(weight.dtype).float(), (bits + 1).view(weight.dtype).float()
+    rounded = torch.where((size - below) / (above - below) >= 1 - uniform, above, below)
+    weight.copy_(torch.where(size < torch.finfo(weight.dtype).max, rounded.copysign(value), value))
+
+
+def with_true_zeros(row: Row, value: Tensor) -> Tensor:
+    """A weight that was overwritten with zero is zero to a norm or an export, whatever remainder it has left."""
     return value.masked_fill(row["weight"] == 0, 0) if "remainder" in row else value
 
 

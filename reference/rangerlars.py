@@ -24,6 +24,7 @@ class Config(NamedTuple):
     weight_decay: NonNegative
     alpha: Fraction
     k: Period
+    layer_adaptation: bool = True
 
 
 def rangerlars(weight: Tensor, grad: Tensor, state: Any, c: Config) -> NeedsNorms[None]:
@@ -35,7 +36,7 @@ def rangerlars(weight: Tensor, grad: Tensor, state: Any, c: Config) -> NeedsNorm
     if c.weight_decay:
         update.add_(weight, alpha=c.weight_decay)
     weight_norm, update_norm = yield from norms(weight, update)
-    ratio = at_most(norm_ratio(weight_norm, update_norm), MAX_TRUST_RATIO)
+    ratio = at_most(norm_ratio(weight_norm, update_norm), MAX_TRUST_RATIO) if c.layer_adaptation else 1.0
     add_scaled(weight, update, -c.lr * ratio)
     record_trust(state, weight_norm, update_norm, ratio)
 

@@ -23,6 +23,7 @@ INTERPRETED = DEVICE.type == "cpu" and not SIMULATED
 # The shared tests take up whatever fastopt exports.
 FIRST_ORDER = registry.classes()
 ALGORITHMS = list(registry.by_algorithm().values())
+WITH_8_BITS = [cls for cls in ALGORITHMS if "moments" in inspect.signature(cls).parameters]
 
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a CUDA GPU")
 

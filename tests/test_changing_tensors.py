@@ -162,7 +162,7 @@ def test_sums_do_not_depend_on_which_tensors_were_active_before(cls, monkeypatch
     monkeypatch.setattr(TUNING, "min_chunk", 1024)
     monkeypatch.setattr(TUNING, "max_programs", 8)
     totals, add_up = [], Plan.sum_over_all
-    monkeypatch.setattr(Plan, "sum_over_all", lambda *call: totals.append(add_up(*call).clone()) or add_up(*call))
+    monkeypatch.setattr(Plan, "sum_over_all", lambda *call: totals.append(add_up(*call)) or totals[-1])
     runs = []
     for history in ([range(9)], []):
         sizes = [9, 9000, 9, 70000, 70, 9, 50, 2100, 9]

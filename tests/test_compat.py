@@ -10,11 +10,24 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import fastopt
-from fastopt.compat import autograd, callers, ddp, dynamo, fsdp, fused_adam, grad_scaler, guards, modules, tensors
+from fastopt.compat import (
+    autograd,
+    callers,
+    ddp,
+    dtensor,
+    dynamo,
+    fsdp,
+    fused_adam,
+    grad_scaler,
+    guards,
+    modules,
+    tensors,
+)
 from fastopt.compat import optimizer as hooks
 from tests.support import DEVICE, ROOT, assert_close, assert_same, parameters, train
 
@@ -105,6 +118,16 @@ def test_checkpoint_hooks_run_and_are_not_copied():
     hooks.load_with_hooks(optimizer, hooks.save_with_hooks(optimizer, dict), events.append)
     assert events == ["saving", {"saved": True, "loading": True}, "loaded"]
     assert not any("hook" in key or callable(value) for key, value in hooks.attributes_to_copy(optimizer).items())
+
+
+def check_shard_offsets():
+    mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (2,))
+    rows = distribute_tensor(torch.zeros(5, 4), mesh, [Shard(0)])
+    assert tuple(dtensor.shard_offsets(rows)) == (3 * mesh.get_rank(), 0)
+
+
+def test_a_shard_knows_its_offsets(ranks):
+    ranks(2, check_shard_offsets)
 
 
 def test_a_survey_finds_leaves_checkpoints_and_what_those_hide():

@@ -33,9 +33,10 @@ def test_the_launch_counts_are_the_published_ones(launches):
 
 @each(ALGORITHMS)
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_a_step_is_a_few_launches_and_no_wait_or_copy(cls, layout):
-    params = [nn.Parameter(p.detach().contiguous(memory_format=layout)) for p in parameters([(50, 20, 2, 2)] * 6)]
-    optimizer = cls([{"params": [param]} for param in params], fused_amp=True, backend="triton")
+@pytest.mark.parametrize("moments", ["float32", "8bit"])
+def test_a_step_is_a_few_launches_and_no_wait_or_copy(cls, layout, moments):
+    params = [nn.Parameter(p.detach().contiguous(memory_format=layout)) for p in parameters([(32, 32, 2, 2)] * 3)]
+    optimizer = cls([{"params": [param], "moments": moments} for param in params], fused_amp=True, backend="triton")
     optimizer.grad_scale, optimizer.found_inf = torch.tensor([2.0, 0.0], device=DEVICE)
     for lr in (0.1, 0.2):
         for param, group in zip(params, optimizer.param_groups):
@@ -133,6 +134,32 @@ def test_bytes_per_element_of_a_step(cls, options, dtype, expected):
         assert cost.launches <= launches_of(cls) and not cost.scalar_reads
         # Beside float32 state, 16-bit tensors move in 8-byte accesses, which test_machine_code.py holds them to.
         assert cost.wide_share > (0.99 if dtype == torch.float32 else 0.6)
+
+
+@needs_simulator
+@pytest.mark.parametrize(
+    ("cls", "compensate", "dtype", "expected"),
+    [
+        (fastopt.AdamW, True, torch.float32, 16.5),
+        (fastopt.Lamb, True, torch.float32, 26.75),
+        (fastopt.RangerLars, True, torch.float32, 22.75),
+        (fastopt.AdamW, True, torch.bfloat16, 14.5),
+        (fastopt.RAdam, True, torch.bfloat16, 14.5),
+        (fastopt.Lamb, True, torch.bfloat16, 22.75),
+        (fastopt.RangerLars, True, torch.bfloat16, 20.75),
+        (fastopt.AdamW, "stochastic", torch.bfloat16, 10.5),
+        (fastopt.Lamb, "stochastic", torch.bfloat16, 16.75),
+    ],
+)
+def test_bytes_per_element_with_8_bit_moments(cls, compensate, dtype, expected):
+    from ptxsim.meter import measure
+
+    params = parameters([(512, 512), (64, 64, 3, 3)], dtype)
+    optimizer = cls(params, moments="8bit", compensate=compensate, backend="triton")
+    train(optimizer, params, 1)
+    cost = measure(optimizer.step)
+    assert expected <= cost.bytes / sum(map(torch.numel, params)) <= 1.01 * expected
+    assert cost.launches <= launches_of(cls) and not cost.scalar_reads
 
 
 @needs_simulator

@@ -15,6 +15,7 @@ from tests.second_order.support import build as build_second_order
 from tests.support import (
     ALGORITHMS,
     FIRST_ORDER,
+    WITH_8_BITS,
     assert_close,
     assert_same,
     clones,
@@ -24,6 +25,7 @@ from tests.support import (
     needs_gpu,
     parameters,
     takes,
+    through_disk,
     train,
 )
 
@@ -116,6 +118,22 @@ def test_no_setting_makes_a_warm_step_synchronise(cls, dtype):
         assert not any(torch.equal(exact(optimizer, param), old) for param, old in zip(params, before))
 
 
+@each(WITH_8_BITS)
+def test_8_bit_moments_load_from_the_cpu_and_neither_backend_waits_for_them(cls):
+    runs, options = [], {"moments": "8bit", "compensate": "stochastic"}
+    for backend in ("triton", "reference"):
+        params = parameters([(70, 96)], torch.bfloat16)
+        source, optimizer = cls(params, backend="reference"), cls(params, **options, backend=backend)
+        train(source, params, 2)
+        optimizer.load_state_dict(through_disk(source.state_dict()))
+        optimizer.step()
+        with no_synchronisation():
+            optimizer.step()
+        source.load_state_dict(through_disk(optimizer.state_dict()))
+        runs.append(params[0])
+    assert (runs[0] != runs[1]).float().mean() < 2e-3
+
+
 @pytest.mark.parametrize("cls", [fastopt.MetaBalance, fastopt.GradVac])
 @pytest.mark.parametrize("constants", [1, 2], ids=["the first", "all but the last"])
 def test_a_constant_loss_on_the_cpu_does_not_put_the_scale_there(cls, constants):
@@ -156,10 +174,14 @@ def test_a_first_merge_or_update_in_inference_mode_spoils_no_later_one(cls):
 
 @each(ALGORITHMS)
 @pytest.mark.parametrize("first_mode", [torch.no_grad, torch.inference_mode], ids=["no_grad", "inference_mode"])
-def test_a_captured_step_replays_around_eager_steps_and_loads(cls, first_mode):
-    params = parameters(SHAPES)
+@pytest.mark.parametrize("moments", ["float32", "8bit"])
+def test_a_captured_step_replays_around_eager_steps_and_loads(cls, first_mode, moments):
+    params = parameters(SHAPES) if moments == "float32" else parameters([(70, 96), (5,)], torch.bfloat16)
+    options = {} if moments == "float32" else {"compensate": "stochastic"}
     expected, rates = clones(params), [torch.tensor(0.1, device="cuda") for _ in range(2)]
-    optimizer, plain = cls(params, lr=rates[0]), cls(expected, lr=rates[1])
+    optimizer, plain = (
+        cls([{"params": own, "moments": moments}], lr=rate, **options) for own, rate in zip((params, expected), rates)
+    )
     give_gradients(params, 0)
     with first_mode():
         optimizer.step()

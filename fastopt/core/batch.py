@@ -1,8 +1,8 @@
 """The tensors that one set of launches works on."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import compress
-from operator import is_, itemgetter
+from itertools import compress, count, repeat
+from operator import contains, is_, itemgetter, ne
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +38,7 @@ class Signature(NamedTuple):
     slots: tuple[Slot, ...]
     plain: bool = True  # false for tensor subclasses whose values are not at their `data_ptr()`
     mesh: Any = None
+    stochastic: bool = False  # whether its weights are rounded so
 
     def describes(self, param: Tensor) -> bool:
         found = (param.device, param.dtype, sharding.mesh_of(param), is_plain(sharding.local(param)))
@@ -70,12 +71,17 @@ class Batch:
         self.vectors = self._pick(list(operands.vectors)) if operands.vectors else []
         # False where another rank adds the same values to a sum.
         self.counted = [mesh_sum is None or mesh_sum.counts(param) for param in self.params]
+        self._coded = [slot.stores for slot in self.slots if slot.kind == "codes"]
+        # Stochastic rounding goes by each element's index, and so needs to know where the shards lie.
+        self.needs_noise = signature.stochastic or bool(self._coded)
+        self.first_indices = list(map(sharding.first_index, self.params)) if self.needs_noise else []
         self.operand_names = tuple(operands.columns)
         self.dtypes = {name: dtype.to_real() for name, dtype in signature.dtypes}
         self._is_wrapped = signature.mesh is not None or any(dtype.is_complex for _, dtype in signature.dtypes)
 
         self.columns: dict[str, list[Any]] = {}
         self.addresses: dict[str, list[int]] = {}  # of weights and state; a new dict whenever any has changed
+        self.moved: list[tuple[str, int]] = []  # the columns and places where they changed at this step
         self.misplaced: set[tuple[str, int]] = set()  # operands that do not pair with their weight by address
         self.table: Any = None  # the kernels' own
 
@@ -106,6 +112,8 @@ class Batch:
 
     def bind(self, operands: Operands, states: list[dict[str, Any]]) -> bool:
         """Take this step's tensors, and say whether they still fit. It runs at every step, so its loops are in C."""
+        if self._coded and any(any(map(contains, states, repeat(key))) for key in self._coded):
+            return False  # a float32 moment has been assigned
         columns = {"weight": self.params}
         for key, get in self._getters.items():
             columns[key] = list(map(get, states))
@@ -144,18 +152,19 @@ class Batch:
         for name in self._scalars:
             if list(map(Tensor.data_ptr, columns[name])) != addresses[name]:
                 return False
+        self.moved = []
         for name in self.arrays:
             if self._watches[name].changes(columns[name]):
                 return False
             if (found := list(map(Tensor.data_ptr, columns[name]))) != addresses[name]:
                 self.addresses = self.addresses | {name: found}
-        return self._diagnostics_fit(all_addresses=self.addresses is not addresses)
-
-    def _diagnostics_fit(self, all_addresses: bool) -> bool:
-        """Whoever moves one in place moves its tensor's other state too, or every tensor's diagnostics."""
+                self.moved += zip(repeat(name), compress(count(), map(ne, found, addresses[name])))
+        # Whoever moves a diagnostic in place moves its tensor's other state too, or every tensor's diagnostics.
+        suspects = {0, *(place for _, place in self.moved)}
         for name, kept in self._kept.items():
-            found = list(map(Tensor.data_ptr, kept if all_addresses else kept[:1]))
-            if not all(map(is_, self.columns[name], kept)) or found != self.addresses[name][: len(found)]:
+            if not all(map(is_, columns[name], kept)) or any(
+                kept[i].data_ptr() != addresses[name][i] for i in suspects
+            ):
                 return False
         return True
 

@@ -34,8 +34,8 @@ _MARKS = (
     _Mark("relax_factor", "MetaBalance"),
     _Mark("grad_ema_decay", "SecondOrderOptimizer"),
 )
-_STATE_MARKS = {"exp_avg_sq", "exp_inf"}  # likewise, for Adam's relatives and Adamax
-RUN_SETTINGS = ("backend", "clip_group", "process_group")  # wrappers copy keywords into groups
+_STATE_MARKS = {"exp_avg_sq", "exp_avg_sq_codes", "exp_inf"}  # likewise, for Adam's relatives and Adamax
+RUN_SETTINGS = ("backend", "moments", "clip_group", "process_group")  # wrappers copy keywords into groups
 
 
 def refuse(owner: str, problem: str) -> ValueError:
@@ -65,7 +65,8 @@ def check_state(owner: str, param: Tensor, saved: dict[str, Any], slots: Sequenc
         if isinstance(value, Tensor):
             found, fits = f"the shape {tuple(value.shape)}", value.numel() == 1 if shape == () else value.shape == shape
         else:
-            found, fits = f"the value {value!r}", value is None or (shape == () and isinstance(value, int | float))
+            is_blank = value is None and slot.kind not in ("codes", "scales")  # either is of no use without the other
+            found, fits = f"the value {value!r}", is_blank or (shape == () and isinstance(value, int | float))
         if not fits:
             raise refuse(owner, f"its {slot.key!r} has {found}, for {checks.describe(param)}")
 

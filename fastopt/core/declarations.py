@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from fastopt.core import checks
+from fastopt.core import blocks, checks
 
 Scalar = Tensor | float  # a 0-dim tensor where reading the number would be a host synchronisation
 
@@ -36,18 +36,27 @@ class Slot(NamedTuple):
 
     A "counter" is advanced for the algorithm, which sees the count of the step that it is taking. So is a
     "group counter", which is kept in the parameter's group. A "diagnostic" is written for the user, and never read.
+    The other kinds belong to `formats.py`, and no algorithm declares them.
     """
 
     key: str
     shape: tuple[int, ...] | None = None  # None: the parameter's shape, layout and sharding
     dtype: torch.dtype | None = None  # None: the parameter's working dtype
     initial: float = 0.0
-    kind: Literal["value", "counter", "group counter", "diagnostic"] = "value"
+    kind: Literal["value", "counter", "group counter", "diagnostic", "remainder", "codes", "scales"] = "value"
     optional: bool = False  # a checkpoint may lack it
     only_if: str | None = None  # the setting that a group must have turned on
-    remainder_of: str | None = None  # the column whose rounding error it stores
+    moment: int = 0  # 1 for an average of gradients, and 2 for one of their squares, which 8 bits can store
+    stores: str = ""  # the column that it helps to store
+
+    @property
+    def lies_like_its_weight(self) -> bool:
+        """Any other is contiguous."""
+        return self.shape is None and self.kind not in ("codes", "scales")
 
     def shape_for(self, param: Tensor) -> tuple[int, ...]:
+        if self.kind == "scales":
+            return blocks.scales_shape(param.shape)
         return param.shape if self.shape is None else self.shape
 
     def dtype_for(self, param: Tensor) -> torch.dtype:
@@ -55,7 +64,6 @@ class Slot(NamedTuple):
 
 
 STEP = Slot("step", (), torch.float32, kind="counter")  # float32, as in torch.optim
-REMAINDER = Slot("remainder", dtype=torch.int16, optional=True, remainder_of="weight")
 
 
 def group_counter(key: str) -> Slot:

@@ -13,7 +13,8 @@ from fastopt.compat.dynamo import never_compiled
 from fastopt.compat.optimizer import attributes_to_copy, load_with_hooks
 from fastopt.core import backends, checkpoint, checks, sharding
 from fastopt.core.batch import Operands, Signature
-from fastopt.core.declarations import REMAINDER, Slot, group_counter
+from fastopt.core.declarations import Slot, group_counter
+from fastopt.core.formats import HALVES, REMAINDER, STOCHASTIC
 from fastopt.core.plan import Plan, signature_of
 from fastopt.core.state import State, fit, fit_state, has_form
 from fastopt.kernels import cuda
@@ -26,9 +27,10 @@ class Optimizer(torch.optim.Optimizer):
 
     _dtypes: ClassVar[tuple[torch.dtype, ...]] = checks.FLOATS
     _needs_whole_tensors: ClassVar[bool] = True
+    _compensations: ClassVar[tuple[bool | str, ...]] = (True, False)
     _counter: ClassVar[str | None] = None  # the key under which each group counts its steps
 
-    def __init__(self, params: Any, defaults: Group, backend: str, compensate: bool) -> None:
+    def __init__(self, params: Any, defaults: Group, backend: str, compensate: bool | str) -> None:
         self._set_up(backend, compensate)
         self._check_group(defaults)
         super().__init__(params, defaults)
@@ -38,12 +40,17 @@ class Optimizer(torch.optim.Optimizer):
     def _link_state(self) -> None:
         self.state.fill = weakref.WeakMethod(self._fill_state)  # type: ignore[attr-defined]
 
-    def _set_up(self, backend: str, compensate: bool) -> None:
-        self.backend = checks.choice("backend", backend, backends.NAMES)
-        self.compensate = compensate
+    def _set_up(self, backend: str, compensate: bool | str) -> None:
+        self.backend, self.compensate = backend, compensate
+        self._check_run_settings()
         self._plan: Plan | None = None
         self._planned_for: tuple = ()
         self._listed: list[list[int]] = []  # each group's parameters, by id, so as not to keep replaced ones alive
+
+    def _check_run_settings(self) -> None:
+        checks.choice("backend", self.backend, backends.NAMES)
+        if isinstance(self.compensate, str):
+            checks.choice("compensate", self.compensate, self._compensations)
 
     def _config(self, group: Group) -> Any:
         """The group's settings, checked, as the backends take them."""
@@ -125,8 +132,17 @@ class Optimizer(torch.optim.Optimizer):
             raise RuntimeError(f"{self._name} keeps part of its state on the host. Call it outside the CUDA graph.")
 
     def _all_slots(self, param: Tensor, group: Group) -> tuple[Slot, ...]:
-        rounds = self.compensate and param.dtype in (torch.bfloat16, torch.float16)
-        return (*self._slots(group), REMAINDER) if rounds else tuple(self._slots(group))
+        return (*self._slots(group), REMAINDER) if self._has_remainder(param) else tuple(self._slots(group))
+
+    def _has_remainder(self, param: Tensor) -> bool:
+        return bool(self.compensate) and self.compensate != STOCHASTIC and param.dtype in HALVES
+
+    def _is_stochastic(self, param: Tensor) -> bool:
+        return self.compensate == STOCHASTIC and param.dtype in HALVES
+
+    def _saved_slots(self, saved: dict[str, Any], param: Tensor, group: Group) -> Sequence[Slot]:
+        """Those that a checkpoint's state must have."""
+        return self._all_slots(param, group)
 
     def _fit(self, param: Tensor, state: dict[str, Any], slots: Sequence[Slot], taken: set[int]) -> dict[str, Any]:
         return fit_state(param, self._upgraded(state), slots, taken)
@@ -153,7 +169,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _make_plan(self, operands: Operands, earlier: dict[int, Signature]) -> Plan:
         """`earlier` has the last plan's members, which stay if they can, since their gradients may come back."""
-        checks.choice("backend", self.backend, backends.NAMES)
+        self._check_run_settings()
         signatures = self._members(operands, earlier)
         params = {index: operands.params[index] for index in signatures}
         if any(map(cuda.is_capturing, {param.device for param in params.values()})):
@@ -191,7 +207,7 @@ class Optimizer(torch.optim.Optimizer):
                 self._check_parameter(param)
                 for tensor in own.values():
                     checks.gradient(self._name, param, tensor, self._dtypes)
-                signatures[index] = signature_of(operands, index, slots)
+                signatures[index] = signature_of(operands, index, slots, self._is_stochastic(param))
             elif before and before.slots == slots and self._can_stay(param, before, is_managed=id(param) in groups):
                 signatures[index] = before
         return signatures
@@ -274,10 +290,11 @@ class Optimizer(torch.optim.Optimizer):
             self._read_group(group, saved, any(state_dict["state"].get(key) for key in saved["params"]))
             for group, saved in zip(self.param_groups, state_dict["param_groups"])
         ]
-        slots = {param: self._all_slots(param, group) for group in groups for param in group["params"]}
+        group_of = {param: group for group in groups for param in group["params"]}
+        slots = {param: self._all_slots(param, group) for param, group in group_of.items()}
         states = {p: s for p, s in checkpoint.saved_states(self.param_groups, state_dict) if s or self.state.get(p)}
         for param, saved in states.items():
-            checkpoint.check_state(self._name, param, saved, slots[param])
+            checkpoint.check_state(self._name, param, saved, self._saved_slots(saved, param, group_of[param]))
 
         written: set[int] = set()
         checkpoint.keep_rate_tensors(self.param_groups, groups)

@@ -18,13 +18,13 @@ from fastopt.kernels import cuda
 States = Mapping[Tensor, dict[str, Any]]
 
 
-def signature_of(operands: Operands, index: int, slots: Sequence[Slot]) -> Signature:
+def signature_of(operands: Operands, index: int, slots: Sequence[Slot], stochastic: bool) -> Signature:
     """Of a parameter that has operands at this step."""
     param, own, like = operands.params[index], operands.of(index), operands.dtype_like
     found = {like.get(name, name): tensor.dtype for name, tensor in own.items()}
     dtypes = (("weight", param.dtype), *((name, found[like.get(name, name)]) for name in operands.columns))
     plain = all(is_plain(sharding.local(tensor)) for tensor in (param, *own.values()))
-    return Signature(param.device, dtypes, tuple(slots), plain, sharding.mesh_of(param))
+    return Signature(param.device, dtypes, tuple(slots), plain, sharding.mesh_of(param), stochastic)
 
 
 class Plan:
@@ -80,13 +80,10 @@ class Plan:
         for column in operands.columns.values() if self._outsiders else ():
             if not all(map(is_, map(column.__getitem__, self._outsiders), repeat(None))):
                 return False
-        have_moved = False
         for batch, own in zip(self.batches, self._states_of_batches(states)):
-            addresses = batch.addresses
             if batch.params and not batch.bind(operands, own):
                 return False
-            have_moved |= bool(addresses) and batch.addresses is not addresses
-        return not have_moved or self._share_no_memory()
+        return not any(batch.moved for batch in self.batches) or self._share_no_memory()
 
     def _states_of_batches(self, states: States) -> list[list[dict[str, Any]]]:
         """Found by place, since hashing a tensor is a call into Python."""
@@ -105,10 +102,12 @@ class Plan:
     def _share_no_memory(self) -> bool:
         """Whether no two weights overlap, and no state has become a weight or other state."""
         batches = [batch for batch in self.batches if batch.params]
-        everything = list(filter(None, chain(*(batch.addresses[name] for batch in batches for name in batch.arrays))))
-        starts = list(chain(*(batch.addresses["weight"] for batch in batches)))
+        moved = [batch.addresses[name][place] for batch in batches for name, place in batch.moved]
+        columns = (batch.addresses[name] for batch in batches for name in batch.arrays)
+        uses = sum(map(set(filter(None, moved)).__contains__, chain.from_iterable(columns)))
+        starts = list(chain.from_iterable(batch.addresses["weight"] for batch in batches))
         ends = sorted(map(add, starts, self._spans))
-        return len(set(everything)) == len(everything) and all(map(le, ends, sorted(starts)[1:]))
+        return uses == len(set(moved) - {0}) and all(map(le, ends, sorted(starts)[1:]))
 
     def __enter__(self) -> "Plan":
         return self
@@ -134,7 +133,7 @@ class Plan:
         return summed
 
     def sum_over_all(self, values: Mapping[Batch, Tensor]) -> Tensor:
-        """The sum of the batches' values over all batches and shards, on the device of one of them."""
+        """The sum of the batches' values over all batches and shards, in the place of one of them."""
         if len(values) == 1 and next(iter(values)).mesh_sum is None:
             return next(iter(values.values()))
         # The batches' own order depends on idle members, and so on when the run was resumed.
@@ -153,7 +152,10 @@ def _by_mesh(values: Mapping[Batch, Tensor]) -> dict[Any, dict[Batch, Tensor]]:
 
 
 def _add(values: list[Tensor]) -> Tensor:
-    return sum((value.to(values[0]) for value in values[1:]), values[0])
+    """Into the first, which saves a temporary."""
+    for value in values[1:]:
+        values[0].add_(value.to(values[0]))
+    return values[0]
 
 
 def _batches(operands: Operands, signatures: Mapping[int, Signature], backend: str) -> list[Batch]:

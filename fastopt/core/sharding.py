@@ -1,11 +1,14 @@
 """DTensor parameters: their local shards, and sums over the ranks that hold the others."""
 
+import math
 import sys
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from fastopt.compat.dtensor import shard_offsets
 
 
 def is_distributed() -> bool:
@@ -45,6 +48,29 @@ def placed_like(tensor: Any, param: Any) -> Tensor:
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(whole.detach(), param.device_mesh, param.placements, src_data_rank=None)
+
+
+def cuts(tensor: Any) -> list[tuple[int, int]]:
+    """Each axis along which it is sharded, and into how many parts."""
+    placements = zip(tensor.placements, tensor.device_mesh.shape) if is_sharded_type(tensor) else ()
+    return [(placement.dim, parts) for placement, parts in placements if hasattr(placement, "dim")]
+
+
+def first_index(tensor: Any) -> int:
+    """How many elements the earlier shards have. Along the first axis, that is the index of this one's first."""
+    offsets, own = shard_offsets(tensor) if is_sharded_type(tensor) else (), local(tensor).shape
+    return sum(at * math.prod(own[:axis]) * math.prod(tensor.shape[axis + 1 :]) for axis, at in enumerate(offsets))
+
+
+def as_shard_of(shard: Tensor, shape: tuple[int, ...], param: Any) -> Tensor:
+    """A contiguous tensor of that whole shape which is cut as the parameter is."""
+    if not is_sharded_type(param):
+        return shard
+    from torch.distributed.tensor import DTensor
+
+    strides = torch.empty(shape, device="meta").stride()
+    whole = DTensor.from_local(shard, param.device_mesh, param.placements, shape=torch.Size(shape), stride=strides)
+    return whole.to(param.device)  # FSDP may have offloaded the shards to the CPU
 
 
 class MeshSum:

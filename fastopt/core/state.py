@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastopt.core import checks, sharding
-from fastopt.core.declarations import REMAINDER, Slot
+from fastopt.core import blocks, checks, sharding
+from fastopt.core.declarations import Slot
+from fastopt.core.formats import REMAINDER
 from fastopt.core.strides import lies_like
 
 
@@ -31,6 +32,7 @@ def has_form(param: Tensor, state: dict[str, Any], slots: Sequence[Slot]) -> boo
     """Whether a checkpoint of this state has the right keys, dtypes and shapes, wherever it is kept."""
     return (REMAINDER.key not in state or REMAINDER in slots) and all(
         isinstance(value := state.get(slot.key), Tensor)
+        and (slot.kind != "codes" or slot.stores not in state)  # as when a float32 moment is assigned beside its codes
         and not value.is_meta
         and value.dtype == slot.dtype_for(param)
         and value.shape == slot.shape_for(param)
@@ -72,7 +74,7 @@ def fit(param: Tensor, value: Any, slot: Slot, taken: set[int]) -> Tensor:
         value.dtype == dtype
         and value.device == param.device
         and not value.requires_grad
-        and (lies_like(shard, sharding.local(param)) if slot.shape is None else shard.is_contiguous())
+        and (lies_like(shard, sharding.local(param)) if slot.lies_like_its_weight else shard.is_contiguous())
         and (address := shard.data_ptr()) not in taken
     ):
         if address:
@@ -85,9 +87,13 @@ def fit(param: Tensor, value: Any, slot: Slot, taken: set[int]) -> Tensor:
 
 def _blank(param: Tensor, slot: Slot, dtype: torch.dtype) -> Tensor:
     with torch.inference_mode(False):  # it must outlive an inference-mode block that first asked for it
-        if slot.shape is None:
+        if slot.lies_like_its_weight:
             return torch.empty_like(param.detach(), dtype=dtype)
-        return torch.empty(slot.shape, dtype=dtype, device=param.device)
+        if slot.shape is not None:
+            return torch.empty(slot.shape, dtype=dtype, device=param.device)
+        own = sharding.local(param).shape
+        shape = blocks.scales_shape(own, blocks.blocked_axis(param.shape)) if slot.kind == "scales" else own
+        return sharding.as_shard_of(torch.empty(shape, dtype=dtype, device=param.device), slot.shape_for(param), param)
 
 
 def _misfit(param: Tensor, slot: Slot, found: str) -> ValueError:

@@ -23,6 +23,17 @@ def dense_strides(tensor: Tensor) -> tuple[int, ...]:
     return (tensor if is_dense(tensor) else torch.empty_like(tensor, device="meta")).stride()
 
 
+def dense_axes(tensor: Tensor) -> list[tuple[int, int]]:
+    """The sizes and `dense_strides` from the last axis to the first, with neighbours that lie as one axis joined."""
+    axes: list[tuple[int, int]] = []
+    for size, stride in zip(tensor.shape[::-1], dense_strides(tensor)[::-1]):
+        if axes and stride == axes[-1][0] * axes[-1][1]:
+            axes[-1] = (size * axes[-1][0], axes[-1][1])
+        elif size > 1:
+            axes.append((size, stride))
+    return axes if tensor.numel() > 1 else [(1, 1)]
+
+
 def bytes_spanned(tensor: Tensor) -> int:
     """From the start of its first element to the end of its last."""
     if tensor.is_contiguous():

@@ -13,7 +13,7 @@ class AdamW(FirstOrderOptimizer):
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019); replaces `torch.optim.AdamW`.
 
     It steps by θ ← (1 − lr · λ) θ − lr · m̂ / (√v̂ + ε). With `amsgrad`, the largest v so far stands in the root.
-    `foreach`, `capturable` and `fused` change nothing. docs/optimizers.md describes the last three keywords.
+    `foreach`, `capturable` and `fused` change nothing. docs/optimizers.md describes the last four keywords.
     """
 
     _algorithm = ADAMW
@@ -34,8 +34,9 @@ class AdamW(FirstOrderOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         backend: str = "auto",
-        compensate: bool = True,
+        compensate: bool | str = True,
         fused_amp: bool = False,
+        moments: str = "float32",
     ) -> None:
         if len({isinstance(beta, Tensor) for beta in checks.pair("betas", betas)}) > 1:
             raise ValueError(f"Invalid betas value: {betas}; betas must be either both floats or both Tensors")
@@ -52,7 +53,7 @@ class AdamW(FirstOrderOptimizer):
             "fused": fused,
             "decoupled_weight_decay": True,
         }
-        super().__init__(params, defaults, backend, compensate, fused_amp)
+        super().__init__(params, defaults, backend, compensate, fused_amp, moments)
 
     def _read_group(self, group: Group, saved: Group, has_state: bool) -> Group:
         loaded = super()._read_group(group, saved, has_state)

@@ -35,12 +35,13 @@ class _Lamb(FirstOrderOptimizer):
         skip_nonfinite: bool,
         clip_group: Any,
         backend: str,
-        compensate: bool,
+        compensate: bool | str,
         fused_amp: bool,
+        moments: str,
     ) -> None:
         if defaults["max_grad_norm"] is not None:
             _MAX_NORM.check("max_grad_norm", defaults["max_grad_norm"])
-        super().__init__(params, defaults, backend, compensate, fused_amp)
+        super().__init__(params, defaults, backend, compensate, fused_amp, moments)
         self.skip_nonfinite = skip_nonfinite
         self.grad_norm: Tensor | None = None
         group = callers.zero_group() if clip_group is None else clip_group
@@ -71,7 +72,9 @@ class _Lamb(FirstOrderOptimizer):
         return Clipping(max_norm, bool(self.skip_nonfinite), self.grad_norm)
 
     def _warn_of_plain_adam(self, configs: list[Config]) -> None:
-        if not self._warned_plain_adam and not any(c.weight_decay or c.always_adapt for c in configs):
+        if self._warned_plain_adam or any(c.weight_decay or c.always_adapt for c in configs):
+            return
+        if any(c.layer_adaptation for c in configs):  # otherwise it was asked for
             self._warned_plain_adam = True
             option = "always_adapt" if "always_adapt" in self.defaults else "use_nvlamb"
             warnings.warn(
@@ -111,12 +114,13 @@ class NvLamb(_Lamb):
         skip_nonfinite: bool = False,
         clip_group: Any = None,
         backend: str = "auto",
-        compensate: bool = True,
+        compensate: bool | str = True,
         fused_amp: bool = False,
+        moments: str = "float32",
     ) -> None:
         self.set_grad_none, self.use_nvlamb, self.adam_w_mode = set_grad_none, use_nvlamb, True
         defaults = _defaults(lr, bias_correction, betas, eps, weight_decay, grad_averaging, max_grad_norm)
-        super().__init__(params, defaults, skip_nonfinite, clip_group, backend, compensate, fused_amp)
+        super().__init__(params, defaults, skip_nonfinite, clip_group, backend, compensate, fused_amp, moments)
 
 
 class FusedLAMB(_Lamb):
@@ -140,14 +144,15 @@ class FusedLAMB(_Lamb):
         skip_nonfinite: bool = False,
         clip_group: Any = None,
         backend: str = "auto",
-        compensate: bool = True,
+        compensate: bool | str = True,
         fused_amp: bool = False,
+        moments: str = "float32",
     ) -> None:
         if amsgrad:
             raise _AmsgradError("FusedLAMB does not support the AMSGrad variant; amsgrad must be False, not True.")
         self.set_grad_none, self.use_nvlamb, self.adam_w_mode = set_grad_none, use_nvlamb, adam_w_mode
         defaults = _defaults(lr, bias_correction, betas, eps, weight_decay, grad_averaging, max_grad_norm)
-        super().__init__(params, defaults, skip_nonfinite, clip_group, backend, compensate, fused_amp)
+        super().__init__(params, defaults, skip_nonfinite, clip_group, backend, compensate, fused_amp, moments)
 
 
 class _AmsgradError(ValueError, RuntimeError):
@@ -177,8 +182,9 @@ class Lamb(_Lamb):
         skip_nonfinite: bool = False,
         clip_group: Any = None,
         backend: str = "auto",
-        compensate: bool = True,
+        compensate: bool | str = True,
         fused_amp: bool = False,
+        moments: str = "float32",
     ) -> None:
         self.set_grad_none, self.use_nvlamb, self.adam_w_mode = True, False, True
         peak = float(checks.learning_rate("lr", lr, synchronise=True)) if not getattr(lr, "is_meta", False) else 1.0
@@ -193,7 +199,7 @@ class Lamb(_Lamb):
             "max_lr_snapshot": peak,
             "foreach": foreach,
         }
-        super().__init__(params, defaults, skip_nonfinite, clip_group, backend, compensate, fused_amp)
+        super().__init__(params, defaults, skip_nonfinite, clip_group, backend, compensate, fused_amp, moments)
 
 
 def _defaults(*values: Any) -> dict[str, Any]:

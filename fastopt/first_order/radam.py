@@ -12,7 +12,7 @@ class RAdam(FirstOrderOptimizer):
     """Adam whose adaptive rate is rectified for its variance (Liu et al., 2020); replaces `torch.optim.RAdam`.
 
     While ρ ≤ 5 it steps by θ ← θ − lr · m̂, and afterwards by θ ← θ − lr · r(ρ) · m̂ · √(1 − β₂ᵗ) / (√v + ε).
-    `foreach` and `capturable` change nothing. docs/optimizers.md describes the last three keywords.
+    `foreach` and `capturable` change nothing. docs/optimizers.md describes the last four keywords.
     """
 
     _algorithm = RADAM
@@ -32,8 +32,9 @@ class RAdam(FirstOrderOptimizer):
         capturable: bool = False,
         differentiable: bool = False,
         backend: str = "auto",
-        compensate: bool = True,
+        compensate: bool | str = True,
         fused_amp: bool = False,
+        moments: str = "float32",
     ) -> None:
         defaults = {
             "lr": lr,
@@ -46,4 +47,4 @@ class RAdam(FirstOrderOptimizer):
             "decoupled_weight_decay": decoupled_weight_decay,
             "differentiable": differentiable,
         }
-        super().__init__(params, defaults, backend, compensate, fused_amp)
+        super().__init__(params, defaults, backend, compensate, fused_amp, moments)

@@ -1,12 +1,17 @@
 """RangerLars."""
 
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
+from fastopt.core import sharding
+from fastopt.core.state import fit
 from fastopt.first_order.base import FirstOrderOptimizer
-from fastopt.reference.rangerlars import RANGERLARS
+from fastopt.reference.rangerlars import LOOKAHEAD, RANGERLARS
 
 
 class RangerLars(FirstOrderOptimizer):
@@ -14,7 +19,7 @@ class RangerLars(FirstOrderOptimizer):
 
     θ ← θ − lr · min(‖θ‖/‖u‖, 10) · u, and on every `k`-th step φ ← φ + α(θ − φ), θ ← φ. The trust ratio
     cancels RAdam's warm-up until it reaches its cap, and a tensor that starts at zero grows slowly.
-    docs/optimizers.md describes the last three keywords.
+    docs/optimizers.md describes the last four keywords.
     """
 
     _algorithm = RANGERLARS
@@ -31,13 +36,62 @@ class RangerLars(FirstOrderOptimizer):
         *,
         foreach: bool | None = None,
         backend: str = "auto",
-        compensate: bool = True,
+        compensate: bool | str = True,
         fused_amp: bool = False,
+        moments: str = "float32",
     ) -> None:
         defaults = {"lr": lr, "alpha": alpha, "k": k, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, defaults, backend, compensate, fused_amp)
+        super().__init__(params, defaults, backend, compensate, fused_amp, moments)
+        self._fast_weights: list[dict[Tensor, Tensor]] = []  # for each `using_slow_weights` that has been entered
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        self._refuse_with_slow_weights("step")
+        return super().step(closure)
+
+    def load_float32_state_dict(self, model: nn.Module, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
+        self._refuse_with_slow_weights("load_float32_state_dict")
+        return super().load_float32_state_dict(model, state_dict, strict)
+
+    @contextmanager
+    def using_slow_weights(self) -> Iterator[None]:
+        """Put Lookahead's slow weights into the model, for validation or export, and the fast ones back afterwards."""
+        self._refuse_a_partition("using_slow_weights")
+        self._follow_swapped_parameters()
+        params = [param for param in self._listing()[0] if self.state.get(param, {}).get("slow_buffer") is not None]
+        fast = {param: param.detach().clone() for param in params}
+        self._fast_weights.append(fast)
+        try:
+            _assign((param, self._slow_weight(param, weight)) for param, weight in fast.items())
+            yield
+        finally:
+            _assign(self._fast_weights.pop().items())
+
+    def _slow_weight(self, param: Tensor, otherwise: Tensor) -> Tensor:
+        """In the dtype of `otherwise`, which stands where Lookahead has not started."""
+        state, weight = self._upgraded(self.state[param]), torch.empty_like(otherwise)
+        slow, started = (sharding.local(fit(param, state[slot.key], slot, set())) for slot in LOOKAHEAD)
+        sharding.local(weight).copy_(torch.where(started, slow, sharding.local(otherwise)))
+        return weight
+
+    def _float32_weight(self, param: Tensor) -> Tensor:
+        weight = super()._float32_weight(param)
+        return self._slow_weight(param, weight) if any(param in fast for fast in self._fast_weights) else weight
+
+    def _refuse_with_slow_weights(self, method: str) -> None:
+        if self._fast_weights:
+            raise RuntimeError(f"Leaving using_slow_weights() would undo {method}(). Call it outside that block.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_fast_weights": []}
 
     def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
         if state.get("slow_buffer") is None:
             return state | {"slow_started": False}
         return {"slow_started": True} | state
+
+
+def _assign(weights: Iterable[tuple[Tensor, Tensor]]) -> None:
+    with torch.no_grad():
+        for param, weight in weights:
+            param.copy_(weight)
+    torch.clear_autocast_cache()  # which may hold casts of the other weights

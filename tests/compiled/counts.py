@@ -1,6 +1,7 @@
-"""Count what the streaming loops of one family cost: `python -m tests.compiled.counts 90 first-order|chain|merges`.
+"""Count what the streaming loops of one family cost: `python -m tests.compiled.counts 90 first-order`.
 
-It prints a line of JSON for each loop. These are counts from the machine code, and not times.
+The others are 8-bit, chain and merges. It prints a line of JSON for each loop.
+These are counts from the machine code, and not times.
 """
 
 import json
@@ -19,6 +20,9 @@ def launches(family):
         for tasks in range(2, 9) if family == "merges" else [None]:
             if family == "merges":
                 variants.launch_merges(dtype, tasks)
+            elif family == "8-bit":
+                for compensate in (True, "stochastic"):
+                    variants.launch_first_order(dtype, dtype, compensate, variants=False, moments="8bit")
             elif family == "chain":
                 variants.launch_chain(dtype, dtype)
             else:

@@ -15,10 +15,10 @@ def loops_of(capability, family):
     return list(map(json.loads, output.splitlines()))
 
 
-def assert_streams(loop, registers):
+def assert_streams(loop, registers, shortest=None):
     assert loop["rounds"] == 1 and loop["registers"] <= registers, loop
     assert not any(loop[key] for key in ("spilled", "calls", "barriers", "half_sectors", "table_loads")), loop
-    assert loop["shortest_access"] >= (16 if loop["itemsize"] == 4 else 8), loop
+    assert loop["shortest_access"] >= (shortest or (16 if loop["itemsize"] == 4 else 8)), loop
 
 
 @ARCHITECTURES
@@ -29,6 +29,15 @@ def test_the_first_order_sweeps(capability):
         assert_streams(loop, registers=128)
         assert loop["depth"] <= 3 and loop["per_byte"] <= (1.6 if loop["itemsize"] == 4 else 2.6), loop
         assert loop["misaligned_rounds"] == 1, loop
+
+
+@ARCHITECTURES
+def test_the_sweeps_with_8_bit_moments(capability):
+    loops = loops_of(capability, "8-bit")
+    assert len(loops) >= 3 * len(ALGORITHMS)
+    for loop in loops:
+        assert_streams(loop, registers=128, shortest=4)  # a scale's
+        assert loop["depth"] <= 3 and loop["misaligned_rounds"] == 1 and loop["float64"] == 0, loop
 
 
 @ARCHITECTURES

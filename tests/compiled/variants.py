@@ -13,24 +13,27 @@ from fastopt.first_order import registry
 FLOAT, BF16, FP16 = DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def model_of(dtype, grad_dtype):
-    model = torch.nn.Linear(4, 4, bias=False, dtype=dtype)
+def model_of(dtype, grad_dtype, transposed=False):
+    model = torch.nn.Linear(64, 64, bias=False, dtype=dtype)
+    if transposed:
+        model.weight.data = model.weight.data.T
     model.weight.grad_dtype = grad_dtype
     return model
 
 
 def take_a_step(optimizer, model):
     model.zero_grad()
-    model(torch.ones(2, 4, dtype=model.weight.dtype)).mean().backward()
+    model(torch.ones(2, 64, dtype=model.weight.dtype)).mean().backward()
     optimizer.step()
 
 
-def launch_first_order(dtype, grad_dtype, compensate=True, variants=True):
+def launch_first_order(dtype, grad_dtype, compensate=True, variants=True, moments="float32", transposed=False):
     for name, cls in registry.by_algorithm().items():
         settings = backends.module(backends.KERNELS, name).RULE.variants if variants else ()
         for options in ({}, *({setting: True} for setting in settings)):
-            model = model_of(dtype, grad_dtype)
-            take_a_step(cls(model.parameters(), **options, backend="triton", compensate=compensate), model)
+            model = model_of(dtype, grad_dtype, transposed)
+            groups = [{"params": model.parameters(), "moments": moments}]
+            take_a_step(cls(groups, **options, backend="triton", compensate=compensate), model)
 
 
 def launch_chain(dtype, grad_dtype, compensate=True):
@@ -52,13 +55,22 @@ def main(capability, everything):
     driver = standin.install(capability)
     steps = [(FLOAT, FLOAT, True), (BF16, BF16, True), (FP16, FLOAT, True)]
     merges = [(FLOAT, 2, 1), (BF16, 8, 1), (FLOAT, 64, 1)]
+    small = [(BF16, "stochastic", "8bit", False)]
     if everything:
+        small = [(FLOAT, True, "8bit", False), (BF16, True, "8bit", True), (FP16, "stochastic", "8bit", False)]
+        small += [
+            (BF16, True, "8bit", False),
+            (BF16, "stochastic", "8bit", False),
+            (BF16, "stochastic", "float32", True),
+        ]
         steps = [each for each in itertools.product(DTYPES, DTYPES, (True, False)) if each[0] != FLOAT or each[2]]
         merges = itertools.product(DTYPES, (1, 2, 3, 4, 5, 6, 7, 8, 9, 17, 64), (1, 2))
     for dtype, grad_dtype, compensate in steps:
         launch_first_order(dtype, grad_dtype, compensate, variants=everything or dtype == BF16)
         if everything or dtype == BF16:
             launch_chain(dtype, grad_dtype, compensate)
+    for dtype, compensate, moments, transposed in small:
+        launch_first_order(dtype, dtype, compensate, everything, moments, transposed)
     for arguments in merges:
         launch_merges(*arguments)
 

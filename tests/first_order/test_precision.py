@@ -148,18 +148,19 @@ def test_an_update_whose_norm_underflows_takes_no_trust_ratio(backend):
 
 @each(ALGORITHMS)
 @HALVES
-def test_a_stale_remainder_takes_no_weight_out_of_its_formats_range(cls, dtype, backend):
+def test_a_stale_remainder_moves_no_weight(cls, dtype, backend):
     """Masks are written as infinities or as the largest numbers, into weights that already have remainders."""
-    largest = torch.finfo(dtype).max
-    masks = torch.tensor([-torch.inf, torch.inf, -largest, largest], dtype=dtype, device=DEVICE).repeat_interleave(4)
+    info, remainders = torch.finfo(dtype), [-32768, -32767, -20000, -1, 1, 32767]
+    sizes = torch.tensor([torch.inf, info.max, 1024, 1 + info.eps, info.tiny, info.tiny * info.eps, 0], dtype=dtype)
+    masks = torch.cat([sizes, -sizes]).to(DEVICE).repeat_interleave(len(remainders))
     param = torch.nn.Parameter(masks.clone())
     optimizer = cls([param], weight_decay=0, backend=backend)
     optimizer.state_dict()
-    optimizer.state[param]["remainder"].copy_(torch.tensor([-32767, -1, 1, 32767]).repeat(4))
+    optimizer.state[param]["remainder"].copy_(torch.tensor(remainders).repeat(2 * len(sizes)))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # LAMB without decay is plain Adam
         constant_gradient(optimizer, param, 2, 0.0)
-    torch.testing.assert_close(param.detach(), masks, rtol=torch.finfo(dtype).eps, atol=0)
+    assert_same(param.detach(), masks)
 
 
 @each(ALGORITHMS)

@@ -85,6 +85,20 @@ def test_trainer_accumulates_and_resumes(cls, route, backend, tmp_path):
 
 
 @pytest.mark.usefixtures("trainer_on_one_gpu")
+def test_trainer_resumes_8_bit_moments(backend, tmp_path):
+    trainers = []
+
+    def build(trainer, model, common):
+        model.trunk, model.head = nn.Sequential(nn.Linear(4, 64), nn.Linear(64, 64)), nn.Linear(64, 2)
+        options = {"lr": 0.02, "moments": "8bit", "backend": backend}
+        trainers.append(trainer(model, optimizer_cls_and_kwargs=(fastopt.AdamW, options), **common))
+        return trainers[-1]
+
+    assert_same(run_trainer(tmp_path, 2, build), run_trainer(tmp_path, 2, build, str(tmp_path / "checkpoint-3")))
+    assert trainers[1].optimizer.state[trainers[1].model.trunk[1].weight]["exp_avg_codes"].dtype == torch.int8
+
+
+@pytest.mark.usefixtures("trainer_on_one_gpu")
 def test_trainer_with_the_second_order_optimizer(tmp_path):
     def build(trainer, model, common):
         return trainer(model, optimizers=(make(fastopt.SecondOrderOptimizer, model), None), **common)

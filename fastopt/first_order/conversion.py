@@ -1,0 +1,42 @@
+"""Turning a parameter's moments from float32 into 8 bits and back, where a checkpoint or a setting has the other."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastopt.core import formats, sharding
+from fastopt.core.declarations import Slot
+from fastopt.core.state import fit
+from fastopt.reference import eight_bit, pieces
+
+
+def converted(param: Tensor, state: dict[str, Any], declared: Sequence[Slot], wanted: Sequence[Slot]) -> dict[str, Any]:
+    """The state with each of the `declared` moments in the format that is `wanted`. `state` stays as it is."""
+    state = dict(state)
+    for slot in declared:
+        if not slot.moment:
+            continue
+        codes, scales = formats.codes_and_scales(slot)
+        if codes in wanted and (moment := state.pop(slot.key, None)) is not None:
+            state[codes.key], state[scales.key] = (fit(param, None, part, set()) for part in (codes, scales))
+            _encode(fit(param, moment, slot, set()), state[codes.key], state[scales.key])
+        elif codes not in wanted and codes.key in state:
+            state[slot.key] = _decoded(state.pop(codes.key).to(codes.dtype), state.pop(scales.key))
+    return state
+
+
+def _encode(*tensors: Tensor) -> None:
+    moment, codes, scales = map(sharding.local, tensors)
+    for _, own, blocks in pieces.spans(moment, scales):
+        eight_bit.encode(moment[own], codes[own], scales[blocks], uniform=torch.full_like(moment[own], 0.5))
+
+
+def _decoded(codes: Tensor, scales: Tensor) -> Tensor:
+    with torch.inference_mode(False):
+        whole = torch.empty_like(codes, dtype=torch.float32)
+    moment, codes, scales = map(sharding.local, (whole, codes, sharding.placed_like(scales, codes)))
+    for _, own, blocks in pieces.spans(moment, scales):
+        moment[own] = eight_bit.decode(codes[own], scales[blocks].to(moment))
+    return whole

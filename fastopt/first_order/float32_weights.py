@@ -1,0 +1,91 @@
+"""Getting the float32 weights that 16-bit parameters stand for out of a model, and into one."""
+
+import functools
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastopt.core import sharding
+from fastopt.core.formats import HALVES, REMAINDER
+from fastopt.core.state import fit
+from fastopt.reference.precision import read_weight, with_true_zeros, write_weight
+
+
+def _check(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Pass the model, an nn.Module, not a {type(model).__name__}.")
+
+
+def exact(param: Tensor, remainder: Tensor | None) -> Tensor:
+    """A parameter's value in float32 or wider, placed as it is."""
+    if param.dtype not in HALVES:
+        return param.detach()
+    value = param.detach().float()
+    if remainder is not None:
+        row = {"weight": sharding.local(param), "remainder": sharding.local(fit(param, remainder, REMAINDER, set()))}
+        sharding.local(value).copy_(with_true_zeros(row, read_weight(row)))
+    return value
+
+
+def state_dict(model: nn.Module, value_of: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+    _check(model)
+    entries = model.state_dict(keep_vars=True)  # which shows the parameters under any name that a wrapper gives them
+    named, value_of = dict(model.named_parameters(remove_duplicate=False)), functools.cache(value_of)  # tied ones too
+    buffers = {key for name, buffer in model.named_buffers(remove_duplicate=False) for key in (name, id(buffer))}
+    for name, entry in entries.items():
+        if isinstance(entry, nn.Parameter):
+            entries[name] = value_of(entry)
+        elif isinstance(entry, Tensor) and entry.dtype in HALVES and buffers.isdisjoint((name, id(entry))):
+            entries[name] = _behind_a_hook(name, entry, named.get(name), value_of)
+        elif isinstance(entry, Tensor):
+            entries[name] = entry.detach()
+    return entries
+
+
+def _behind_a_hook(name: str, entry: Tensor, param: Tensor | None, value_of: Callable[[Tensor], Tensor]) -> Tensor:
+    """A hook may copy a parameter, or move it."""
+    if name.endswith("_extra_state"):
+        return entry
+    if param is not None and param.shape == entry.shape and sharding.is_placed_like(entry, param):
+        own, shown = sharding.local(param.detach()), sharding.local(entry.detach())
+        if own.to(shown).isclose(shown, rtol=0, atol=0, equal_nan=True).all():
+            return value_of(param).to(entry.device)
+    raise RuntimeError(
+        f"A state_dict hook, or FSDP1, has made {name!r} out of the model's parameters, so its float32 value is not "
+        "known. Export without that hook, or use FSDP2."
+    )
+
+
+def load(
+    model: nn.Module, saved: Mapping[str, Any], strict: bool, remainder_of: Callable[[Tensor], Tensor | None]
+) -> Any:
+    _check(model)
+    values: dict[Tensor, Tensor] = {}
+
+    def note(module: nn.Module, entries: dict[str, Any], prefix: str, *_: Any) -> None:
+        """The last hook, which sees what any others have renamed or changed."""
+        for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
+            if isinstance(value := entries.get(prefix + name), Tensor) and value.shape == param.shape:
+                values[param] = entries[prefix + name] = sharding.placed_like(value, param)
+
+    # `load_state_dict` raises only after it has copied what fits.
+    tensors = [each for each in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(each)]
+    before = [tensor.detach().to("cpu" if tensor.is_cuda else tensor.device, copy=True) for tensor in tensors]
+    with ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_load_state_dict_pre_hook(note))
+        try:
+            result = model.load_state_dict(saved, strict=strict)
+        except RuntimeError as error:
+            for tensor, old in zip(tensors, before):
+                sharding.local(tensor).copy_(sharding.local(old))
+            advice = "Nothing has been changed. strict=False allows missing and extra names."
+            raise ValueError(f"These weights do not fit the model. {advice}\n{error}") from None
+    for param, value in values.items():
+        if (remainder := remainder_of(param)) is not None:
+            row = {"weight": sharding.local(param), "remainder": sharding.local(remainder)}
+            write_weight(row, sharding.local(value).to(row["weight"].device, torch.float32))
+    return result
