@@ -19,9 +19,9 @@ import torch
 import fastopt
 from bench import first_step, publish, report, standin, targets, timing, workloads
 
-SUITES = ["step", "host", "size", "merge", "training", "memory"]
+SUITES = ["step", "host", "8-bit", "size", "merge", "training", "memory"]
 GPU_SECONDS = 420
-PACKAGES = ("torch", "triton", "timm", "torchjd", "torch-optimi", "apex", "deepspeed")
+PACKAGES = ("torch", "triton", "timm", "torchjd", "torch-optimi", "apex", "deepspeed", "bitsandbytes", "torchao")
 
 
 def _arguments() -> argparse.Namespace:

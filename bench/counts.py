@@ -105,3 +105,16 @@ def peak_bytes(call: Callable[[], object]) -> int:
     with _Allocations() as allocations:
         call()
     return allocations.peak
+
+
+def kept_bytes(optimizer: torch.optim.Optimizer) -> int:
+    """The memory of its weights, their gradients and its state. What several tensors share counts once."""
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    pending = [value for param in params for value in (param, param.grad, *optimizer.state[param].values())]
+    sizes = {}
+    while pending:
+        if hasattr(value := pending.pop(), "__tensor_flatten__"):  # a subclass that holds plain tensors
+            pending += (getattr(value, name) for name in value.__tensor_flatten__()[0])
+        elif isinstance(value, torch.Tensor):
+            sizes[value.untyped_storage().data_ptr()] = value.untyped_storage().nbytes()
+    return sum(sizes.values())

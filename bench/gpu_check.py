@@ -28,18 +28,7 @@ def _stages(folder: Path, quick: bool) -> dict[str, tuple[list, Path, float]]:
 
     def tests(name: str, seconds: float, *selection: str) -> tuple[list, Path, float]:
         workers = str(min(8, os.cpu_count() or 1))
-        arguments = [
-            "-m",
-            "pytest",
-            "-q",
-            "-n",
-            workers,
-            "-p",
-            "no:benchmark",
-            "--tb=short",
-            "--junitxml",
-            folder / name,
-        ]
+        arguments = [*f"-m pytest -q -n {workers} -p no:benchmark --tb=short --junitxml".split(), folder / name]
         return [*arguments, *selection], folder / name, seconds
 
     def bench(name: str, seconds: float, *selection: str) -> tuple[list, Path, float]:
@@ -50,7 +39,7 @@ def _stages(folder: Path, quick: bool) -> dict[str, tuple[list, Path, float]]:
     others = ["tests/first_order", "tests/multi_task", "tests/second_order", "tests/released", "tests/test_cost.py"]
     return {
         "GPU tests": tests("gpu.xml", 130, "tests/test_gpu.py", "tests/stacks/test_gpus.py"),
-        "benchmark": bench("bench.json", 190, "--only", "step", "host", "merge", "size"),
+        "benchmark": bench("bench.json", 190, "--only", "step", "host", "8-bit", "merge", "size"),
         "tuning sweep": bench("tune.json", 100, "--tune"),
         "kernel tests": tests("kernels.xml", TOTAL_SECONDS, *others, "-m", "kernel", "-k", "not two_billion"),
     }

@@ -9,7 +9,7 @@ from bench.workloads import ONE_GROUP
 
 ROOT = Path(__file__).parent.parent
 PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md")
-_BLOCK = re.compile(r"(<!-- bench: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_BLOCK = re.compile(r"(<!-- bench: ([\w -]+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 _TABLES = {
     "machine": report.machine,
     "headline": report.headline,

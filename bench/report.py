@@ -72,18 +72,19 @@ def costs(results: Results, suites: list[str]) -> str:
                 f"{moved / (ms / 1e3) / results['machine']['copy_bandwidth']:.0%}" if ms and moved else "",
                 f"{record['launches']:,}" if "launches" in record else "",
                 "" if peak is None else f"{peak / 1e6:,.1f}",
+                f"{record['kept_bytes'] / record['parameters']:.2f}" if "kept_bytes" in record else "",
             ]
         )
         previous = record["workload"]
     time = "ms (CUDA events)" if on_gpu(results) else "ms (CPU)"
     header = ["workload", "algorithm", "implementation", time, "ms (wall)", "over fastopt", "of copy bandwidth"]
-    return table([*header, "launches (count)", "peak extra MB"], rows)
+    return table([*header, "launches (count)", "peak extra MB", "bytes a parameter"], rows)
 
 
 def losses(results: Results) -> str:
     """Every workload on which a peer is faster. A graph replay is compared only with another."""
     rows = []
-    for suite in ("step", "host", "size", "merge"):
+    for suite in ("step", "host", "8-bit", "size", "merge"):
         races: dict[tuple, list[dict[str, Any]]] = {}
         for record in find(results, suite):
             if "ms" in record:

@@ -133,11 +133,13 @@ class Session:
         if workload.counted and contender.visible:
             prepare()
             entry.record["launches"] = counts.count(runner.run).launches
+        if runner.optimizer is not None and "parameters" in workload.facts:
+            entry.record["kept_bytes"] = counts.kept_bytes(runner.optimizer)
         if contender.timed:
             entry.runner, entry.record["bytes_moved"] = runner, contender.bytes_moved
 
     def _time(self, benchmark: Any, entry: _Entry, workload: Workload) -> None:
-        run, prepare, _ = entry.runner
+        run, prepare = entry.runner.run, entry.runner.prepare
         calls = 1 if prepare else workload.burst
 
         def setup() -> None:

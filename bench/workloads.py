@@ -25,6 +25,10 @@ BYTES_PER_ELEMENT = {  # at float32 and at bf16 with its remainder; RangerLars's
     "RAdam": (28, 26),
     "RangerLars": (41.6, 39.6),
 }
+SMALLER = {  # each format's options, and its bytes moved for a bf16 element
+    "8-bit": ({"moments": "8bit"}, {"AdamW": 14.5, "LAMB": 22.75, "RAdam": 14.5, "RangerLars": 22.35}),
+    "8-bit, stochastic": ({"moments": "8bit", "compensate": "stochastic"}, {"AdamW": 10.5, "LAMB": 16.75}),
+}
 ONE_GROUP, A_GROUP_EACH = "one group", "a group each"
 SOME_MISSING, ONE_REPLACED = "a random tenth without a gradient", "one `.data` replaced"
 
@@ -33,6 +37,7 @@ class Runner(NamedTuple):
     run: Callable[[], object]
     prepare: Callable[[], object] | None = None  # before each run, and not timed
     warm: bool = False  # whether another contender's warm-up has served it too
+    optimizer: Any = None  # whose memory is to be measured
 
 
 @dataclass
@@ -88,7 +93,7 @@ def _scheduler(optimizer: torch.optim.Optimizer) -> Callable[[], None]:
     def new_rate() -> None:
         rate = next(rates)
         for group in optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"] = rate if isinstance(group["lr"], float) else group["lr"].fill_(rate)
 
     return new_rate
 
@@ -99,7 +104,7 @@ def stepping(cls: Any, **options) -> Callable[[Any], Runner]:
     def build(params: list[nn.Parameter]) -> Runner:
         optimizer = _warmed_up(cls, params, **options)
         new_rate = _scheduler(optimizer)
-        return Runner(lambda: (new_rate(), optimizer.step()))
+        return Runner(lambda: (new_rate(), optimizer.step()), optimizer=optimizer)
 
     return build
 
@@ -210,6 +215,36 @@ def steps(device: torch.device, sizes: dict[str, models.Shapes]) -> Iterator[Wor
         for contender in contenders:
             tensors = functools.partial(_parameters, sizes["GPT-2"], device)
             yield Workload("step", "GPT-2, float32", tensors, [contender], burst=10, late=True)
+
+
+def small_states(device: torch.device, name: str, shapes: models.Shapes) -> Iterator[Workload]:
+    """Steps of bf16 weights with 8-bit moments, and the memory that each optimizer keeps."""
+    on_gpu, tensors = device.type == "cuda", functools.partial(_parameters, shapes, device, torch.bfloat16)
+    facts = {"parameters": _elements(shapes)}
+    peers = {
+        "AdamW": [("AdamW", YARDSTICK, stepping("torch.optim.AdamW", fused=True))],
+        "LAMB": [("LAMB", "timm foreach", stepping("timm.optim.Lamb", foreach=True))],
+    }
+    peers["AdamW"].append(("AdamW, 8-bit", "bitsandbytes", stepping("bitsandbytes.optim.AdamW8bit")))
+    peers["LAMB"].append(("LAMB, 8-bit", "bitsandbytes", stepping("bitsandbytes.optim.LAMB8bit")))
+    for algorithm, cls in ALGORITHMS.items():
+        contenders = [Contender(algorithm, KERNELS if on_gpu else REFERENCE, stepping(cls))]
+        for suffix, (options, traffic) in SMALLER.items():
+            if algorithm in traffic:
+                label, moved = f"{algorithm}, {suffix}", traffic[algorithm] * facts["parameters"]
+                contenders.append(Contender(label, KERNELS, stepping(cls, **options, backend="triton"), timed=on_gpu))
+                if on_gpu:
+                    build = replaying(cls, **options)
+                    contenders.append(Contender(label, KERNELS + REPLAYED, build, bytes_moved=moved, visible=False))
+                else:
+                    contenders.append(Contender(label, REFERENCE, stepping(cls, **options)))
+        contenders += [Contender(*peer, visible=peer[1] != "bitsandbytes") for peer in peers.get(algorithm, ())]
+        yield Workload("8-bit", name, tensors, contenders, passes=3, burst=10 if on_gpu else 1, facts=facts)
+    compiled = [
+        Contender(label, "torchao, compiled", stepping("torchao.optim.AdamW8bit", **options), visible=False)
+        for label, options in (("AdamW, 8-bit", {}), ("AdamW, 8-bit, stochastic", {"bf16_stochastic_round": True}))
+    ]
+    yield Workload("8-bit", name, tensors, compiled, passes=3, burst=10 if on_gpu else 1, late=True, facts=facts)
 
 
 def model_sizes(device: torch.device, shapes: models.Shapes) -> Iterator[Workload]:
@@ -386,12 +421,19 @@ def tunings(device: torch.device, sizes: dict[str, models.Shapes]) -> Iterator[W
         yield Workload("tune", f"{model}, {algorithm}", tensors, contenders, burst=10, counted=False)
 
 
+def _model_for_8_bits(device: torch.device, quick: bool) -> tuple[str, models.Shapes]:
+    if quick or device.type == "cuda":
+        return "GPT-2, bfloat16", [(64, 64)] if quick else models.gpt2()
+    return "One block of GPT-2, bfloat16", models.gpt2()[2:14]
+
+
 def select(device: torch.device, suites: list[str], quick: bool) -> list[Workload]:
     """With `quick`, everything is tiny: that exercises the code and measures nothing."""
     sizes = {name: [(40, 30), (7,)] if quick else shapes() for name, shapes in models.MODELS.items()}
     available = {
         "step": steps(device, sizes),
         "host": host_times(device, (161,) if quick else (16, 161, 1610)),
+        "8-bit": small_states(device, *_model_for_8_bits(device, quick)),
         "size": model_sizes(device, sizes["ResNet-50"]),
         "merge": merges(device, sizes["ResNet-50"]),
         "training": training_steps(device, *((2, 4) if quick else (64, 128))),

@@ -19,7 +19,8 @@ def test_a_missing_or_failing_peer_is_a_line_in_the_report(tmp_path):
     pytest.importorskip("pytest_benchmark")
     pytest.importorskip("triton")
     (tmp_path / "optimi.py").write_text("def RAdam(*arguments, **options): raise OSError('broken')")
-    (tmp_path / "timm.py").write_text("import no_such_package")
+    for missing in ("timm", "bitsandbytes", "torchao"):
+        (tmp_path / f"{missing}.py").write_text("import no_such_package")
     path = tmp_path / "results.json"
     output = run_python("-m", "bench", "--quick", "--json", path, PYTHONPATH=f"{ROOT}:{tmp_path}", timeout=900).stdout
     assert "failed: OSError: broken" in output and "is not installed" in output
@@ -27,6 +28,8 @@ def test_a_missing_or_failing_peer_is_a_line_in_the_report(tmp_path):
     (lamb,) = report.find(results, "step", workload="GPT-2, float32", algorithm="LAMB", name="fastopt kernels")
     if not cuda.is_unsupported_by_triton(DEVICE):
         assert lamb["launches"] == 7 and ("ms" in lamb) == report.on_gpu(results)
+    smallest = report.find(results, "8-bit", algorithm="AdamW, 8-bit, stochastic")[0]
+    assert smallest["kept_bytes"] == 6.25 * 4096 + 4 or cuda.is_unsupported_by_triton(DEVICE)
     assert all(record["ms"] > 0 for record in report.find(results, "training"))
 
 
@@ -88,5 +91,5 @@ def test_a_mocks_results_are_not_published(scratch_docs):
 @pytest.mark.parametrize("page", publish.PAGES, ids=lambda page: page.name)
 def test_the_docs_tables_are_those_of_the_saved_results(page):
     results = json.loads((ROOT / "docs" / "results.json").read_text())
-    assert "<!-- bench:" in page.read_text()
+    assert page.read_text().count("<!-- bench:") == len(publish._BLOCK.findall(page.read_text())) > 0
     assert publish.filled(page.read_text(), results) == page.read_text()

@@ -43,6 +43,13 @@ def test_the_large_batch_comparison_makes_its_plot(monkeypatch, capsys, tmp_path
     assert (tmp_path / "plot.png").stat().st_size > 10_000
 
 
+def test_less_memory_learns_as_float32_does(monkeypatch, capsys):
+    rows = output_of("less_memory", "--seeds 1 --steps 12", monkeypatch, capsys).splitlines()[1:]
+    sizes, losses = zip(*(map(float, row[40:].split()[:2]) for row in rows))
+    assert [round(size) for size in sizes] == [16, 10, 6]
+    assert max(losses) < 1.02 * losses[0] < 3.5
+
+
 def test_fsdp_resumes(tmp_path):
     outputs = [torchrun(2, "fsdp", "--steps", steps, "--checkpoint", tmp_path) for steps in (10, 20)]
     (first, *_), (*_, last) = found = [re.findall(r"step (\d+): loss ([\d.]+)", output) for output in outputs]
