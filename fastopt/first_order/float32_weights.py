@@ -50,8 +50,8 @@ def _behind_a_hook(name: str, entry: Tensor, param: Tensor | None, value_of: Cal
     if name.endswith("_extra_state"):
         return entry
     if param is not None and param.shape == entry.shape and sharding.is_placed_like(entry, param):
-        own, shown = sharding.local(param.detach()), sharding.local(entry.detach())
-        if own.to(shown).isclose(shown, rtol=0, atol=0, equal_nan=True).all():
+        own, copied = sharding.local(param.detach()), sharding.local(entry.detach())
+        if own.to(copied).isclose(copied, rtol=0, atol=0, equal_nan=True).all():
             return value_of(param).to(entry.device)
     raise RuntimeError(
         f"A state_dict hook, or FSDP1, has made {name!r} out of the model's parameters, so its float32 value is not "
