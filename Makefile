@@ -7,10 +7,13 @@ SIMULATORS := tests/simulators
 ON_PTXSIM := PYTHONPATH=$(SIMULATORS) $(PYTEST) -p ptxsim.plugin
 ON_MOCK_GPUS := $(SIMULATORS)/cudasim/run --gpus 2
 
-.PHONY: test simulate bench gpu-check lint
+.PHONY: test test-slow simulate bench gpu-check lint
 
 test: $(VENV)/.dev
-	$(PYTEST) -n 2 --dist worksteal
+	$(PYTEST) -n 2 --dist worksteal -m "not slow"
+
+test-slow: $(VENV)/.dev
+	$(PYTEST) -n 2 --dist worksteal -m slow
 
 # Everything that can be checked of the kernels without a GPU. It needs Linux, gcc and a CUDA 13 build of PyTorch.
 simulate: $(VENV)/.dev

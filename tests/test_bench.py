@@ -15,6 +15,7 @@ def test_the_models_have_the_published_sizes():
     assert sum(param.numel() for param in models.resnet18().parameters()) == 11_173_962
 
 
+@pytest.mark.slow
 def test_a_missing_or_failing_peer_is_a_line_in_the_report(tmp_path):
     pytest.importorskip("pytest_benchmark")
     pytest.importorskip("triton")

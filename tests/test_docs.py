@@ -22,6 +22,7 @@ def test_an_example_runs(code):
     exec(code, {})
 
 
+@pytest.mark.slow
 def test_the_shared_tests_take_up_the_worked_example(tmp_path):
     assert passes_with_lion(tmp_path / "checkout", "tests/first_order", "-m", "not kernel") > 60
 

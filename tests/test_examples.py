@@ -10,6 +10,7 @@ import torch
 from tests.support import run_python
 
 pytest.importorskip("sklearn")
+pytestmark = pytest.mark.slow
 
 
 def output_of(name, arguments, monkeypatch, capsys):

@@ -19,6 +19,7 @@ assert sys.modules["fastopt.kernels.radam"].__file__.startswith(sys.argv[1])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
 def test_it_installs_and_runs_outside_the_checkout(form, tmp_path):
     for package in ("build", "setuptools", "pip", "triton", "numpy"):
