@@ -87,9 +87,9 @@ class _Allocations(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        old = {id(t.untyped_storage()) for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)}
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and id(storage := tensor.untyped_storage()) not in old:
+        old = set(map(id, _storages((args, kwargs))))
+        for storage in _storages(result):
+            if id(storage) not in old:
                 old.add(id(storage))
                 self._change(storage.nbytes())
                 weakref.finalize(storage, self._change, -storage.nbytes())
@@ -98,6 +98,12 @@ class _Allocations(TorchDispatchMode):
     def _change(self, size: int) -> None:
         self.live += size
         self.peak = max(self.peak, self.live)
+
+
+def _storages(nested: object) -> list[torch.UntypedStorage]:
+    tensors = [each for each in tree_leaves(nested) if isinstance(each, torch.Tensor)]
+    parts = (part for each in tensors for part in ((each._indices(), each._values()) if each.is_sparse else (each,)))
+    return [part.untyped_storage() for part in parts]
 
 
 def peak_bytes(call: Callable[[], object]) -> int:

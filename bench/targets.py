@@ -77,6 +77,13 @@ def _growth(results: Results) -> Iterator[Target]:
             yield Target(f"{cost} at ten times the {what}, at worst", max(filter(None, growth), default=None), 12)
 
 
+def _sparse_growth(results: Results) -> Iterator[Target]:
+    for smaller, larger in pairwise(find(results, "sparse", name=REFERENCE)):
+        for key, cost in (("ms", "Time"), ("peak_bytes", "Extra memory")):
+            ratio = _ratio(larger.get(key), smaller.get(key))
+            yield Target(f"{cost} of a sparse MetaBalance merge at ten times the rows", ratio, 1.5)
+
+
 def _second_order(results: Results) -> Iterator[Target]:
     times = {record["name"].split()[0]: record.get("ms") for record in find(results, "training")}
     if len(times) == 4 and all(times.values()):
@@ -105,7 +112,7 @@ def _on_a_gpu(results: Results) -> Iterator[Target]:
 
 
 def _targets(results: Results) -> list[Target]:
-    kinds = (_on_the_host, _on_a_gpu if on_gpu(results) else _on_a_cpu, _growth, _second_order)
+    kinds = (_on_the_host, _on_a_gpu if on_gpu(results) else _on_a_cpu, _growth, _sparse_growth, _second_order)
     return [target for kind in kinds for target in kind(results) if target.ratio is not None]
 
 

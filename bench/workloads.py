@@ -274,7 +274,7 @@ def host_times(device: torch.device, counts: tuple[int, ...]) -> Iterator[Worklo
         contenders = [
             Contender(name, KERNELS, _merging(name, KERNELS, unreached)) for name in ("GradVac", "MetaBalance")
         ]
-        contenders.append(Contender("GradVac", "TorchJD", _torchjd))
+        contenders.append(Contender("GradVac", "TorchJD", functools.partial(_torchjd, "GradVac")))
         tensors = functools.partial(_task_gradients, [(1,)] * 161, 4, device)
         yield Workload("host", f"161 tensors, 4 tasks{suffix}", tensors, contenders, passes=15, rounds=20)
 
@@ -319,8 +319,8 @@ class _Given(torch.autograd.Function):
         return None, *ctx.grads
 
 
-def _torchjd(pairs: list[tuple[nn.Parameter, list]]) -> Runner:
-    jac_to_grad, aggregator = _load("torchjd.autojac.jac_to_grad"), _load("torchjd.aggregation.GradVac")()
+def _torchjd(name: str, pairs: list[tuple[nn.Parameter, list]]) -> Runner:
+    jac_to_grad, aggregator = _load("torchjd.autojac.jac_to_grad"), _load(f"torchjd.aggregation.{name}")()
     params, jacobians = [param for param, _ in pairs], [torch.stack(grads) for _, grads in pairs]
 
     def prepare() -> None:
@@ -333,12 +333,69 @@ def _torchjd(pairs: list[tuple[nn.Parameter, list]]) -> Runner:
 def merges(device: torch.device, shapes: models.Shapes) -> Iterator[Workload]:
     for tasks in (2, 4, 8):
         moved, contenders = (8 * tasks + 4) * _elements(shapes), []
-        for algorithm in ("MetaBalance", "PCGrad", "GradVac"):
+        for algorithm in ("MetaBalance", "GradVac", "UPGrad"):
             contenders.append(Contender(algorithm, KERNELS, _merging(algorithm, KERNELS), device.type == "cuda", moved))
             contenders.append(Contender(algorithm, REFERENCE, _merging(algorithm, REFERENCE)))
-        contenders.append(Contender("GradVac", "TorchJD", _torchjd))
+        contenders += [Contender(name, "TorchJD", functools.partial(_torchjd, name)) for name in ("GradVac", "UPGrad")]
         tensors = functools.partial(_task_gradients, shapes, tasks, device)
         yield Workload("merge", f"ResNet-50, {tasks} tasks", tensors, contenders, passes=3)
+
+
+def _tables(rows: int, device: torch.device) -> tuple[nn.ModuleList, torch.Tensor]:
+    """Two tables, and for each of 4 tasks the rows of its batch. Those are the same rows at any size."""
+    tables = nn.ModuleList(nn.Embedding(rows, 64, sparse=True, device=device) for _ in range(2))
+    batches = torch.randint(30_000, (4, 2, 1024), generator=torch.Generator().manual_seed(0))
+    return tables, (batches % rows).to(device)
+
+
+def _sparse(balances: bool, shared: tuple[nn.ModuleList, torch.Tensor]) -> Runner:
+    """The backward passes too, since the plain sum has no other work."""
+    (users, items), batches = shared
+    method = fastopt.MetaBalance(shared[0].parameters())
+
+    def run() -> None:
+        losses = [(users(batch[0]) * items(batch[1])).sum(1).sigmoid().mean() for batch in batches]
+        if balances:
+            method.step(losses)
+        else:
+            sum(losses).backward()
+            for table in (users, items):
+                table.weight.grad = table.weight.grad.coalesce()  # as the merge does, and SparseAdam must
+
+    return Runner(run, method.zero_grad)
+
+
+def sparse_merges(device: torch.device, rows: int) -> Iterator[Workload]:
+    for size in (rows, 10 * rows):
+        contenders = [
+            Contender("MetaBalance", REFERENCE, functools.partial(_sparse, True)),
+            Contender("MetaBalance", "the plain sparse sum", functools.partial(_sparse, False)),
+        ]
+        tensors = functools.partial(_tables, size, device)
+        yield Workload("sparse", f"2 tables of {size:,} rows, 4 tasks", tensors, contenders, passes=10, rounds=10)
+
+
+def _task_batches(calls: list[list[int]] | None, shared: dict[str, Any]) -> Runner:
+    model = models.resnet18(shared["width"]).to(shared["images"].device)
+    method = fastopt.GradVac(model.parameters(), 4)
+
+    def loss() -> torch.Tensor:
+        return nn.functional.cross_entropy(model(shared["images"]), shared["labels"])
+
+    def run() -> None:
+        for tasks in calls:
+            method.backward({task: loss() for task in tasks})
+        method.merge()
+
+    return Runner(run if calls else lambda: loss().backward(), method.zero_grad)
+
+
+def task_memory(device: torch.device, width: int, batch: int) -> Iterator[Workload]:
+    forms = {"a call for each task": [[0], [1], [2], [3]], "one call": [[0, 1, 2, 3]]}
+    contenders = [Contender("GradVac", name, functools.partial(_task_batches, calls)) for name, calls in forms.items()]
+    contenders.append(Contender("one task alone", "loss.backward()", functools.partial(_task_batches, None)))
+    tensors = functools.partial(_images, batch, width, device)
+    yield Workload("tasks", f"ResNet-18 of width {width}, 4 batches of {batch}", tensors, contenders, passes=1)
 
 
 def _images(batch: int, width: int, device: torch.device) -> dict[str, Any]:
@@ -436,6 +493,8 @@ def select(device: torch.device, suites: list[str], quick: bool) -> list[Workloa
         "8-bit": small_states(device, *_model_for_8_bits(device, quick)),
         "size": model_sizes(device, sizes["ResNet-50"]),
         "merge": merges(device, sizes["ResNet-50"]),
+        "sparse": sparse_merges(device, 100 if quick else 300_000),
+        "tasks": task_memory(device, *((2, 2) if quick else (16, 64))),
         "training": training_steps(device, *((2, 4) if quick else (64, 128))),
         "memory": training_memory(device, *((2, 2) if quick else (16, 16))),
         "tune": tunings(device, sizes),

@@ -9,6 +9,8 @@ from fastopt.first_order.radam import RAdam
 from fastopt.first_order.rangerlars import RangerLars
 from fastopt.multi_task.gradvac import GradVac, GradVacAMP, PCGrad
 from fastopt.multi_task.metabalance import MetaBalance
+from fastopt.multi_task.surgery import GradientSurgery
+from fastopt.multi_task.upgrad import UPGrad
 from fastopt.second_order.distributed import DistributedSecondOrderOptimizer
 from fastopt.second_order.fisher import get_closure_for_fisher
 from fastopt.second_order.optimizer import SecondOrderOptimizer
@@ -22,6 +24,7 @@ __all__ = [
     "FusedLAMB",
     "GradVac",
     "GradVacAMP",
+    "GradientSurgery",
     "Lamb",
     "MetaBalance",
     "NvLamb",
@@ -29,6 +32,7 @@ __all__ = [
     "RAdam",
     "RangerLars",
     "SecondOrderOptimizer",
+    "UPGrad",
     "get_closure_for_fisher",
     "register_with_timm",
 ]

@@ -53,7 +53,7 @@ def _second_order(model: nn.Module, backend: str) -> Step:
 OPTIMIZERS = {
     **{cls.__name__: _first_order(cls) for cls in registry.classes()},
     "MetaBalance": _metabalance,
-    **{cls.__name__: _surgery(cls) for cls in (fastopt.GradVac, fastopt.PCGrad, fastopt.GradVacAMP)},
+    **{cls.__name__: _surgery(cls) for cls in (fastopt.GradVac, fastopt.PCGrad, fastopt.GradVacAMP, fastopt.UPGrad)},
     "SecondOrderOptimizer": _second_order,
 }
 

@@ -10,15 +10,9 @@ from fastopt.core.merge import Merge
 from fastopt.kernels.noise import mix
 from fastopt.kernels.runtime import Launch, inline
 from fastopt.kernels.table import Table
-from fastopt.kernels.tasks import blank_weights
+from fastopt.kernels.tasks import blank_weights, gram_at, side_of
 from fastopt.kernels.tuning import ROOMY_REGISTERS
 from fastopt.reference.gradvac import CANCELLED, MAX_TARGET, Vaccine
-
-
-@inline
-def _gram_at(triangle: tl.tensor, i: tl.tensor, j: tl.tensor, tasks: tl.tensor) -> tl.tensor:
-    high = tl.maximum(i, j)
-    return tl.load(triangle + (high * (high + 1) // 2 + tl.minimum(i, j)), mask=high < tasks, other=0.0)
 
 
 @inline
@@ -33,7 +27,7 @@ def _correct(
     tasks: tl.tensor, beta: tl.tensor, always: tl.tensor, MAX_TARGET: tl.constexpr, CANCELLED: tl.constexpr,
 ) -> tuple:  # fmt: skip
     """Rows i of C, and of the new targets, after meeting the other tasks in the order of their keys."""
-    square, dots = _gram_at(triangle, i, i, tasks), _gram_at(triangle, i, k, tasks)
+    square, dots = gram_at(triangle, i, i, tasks), gram_at(triangle, i, k, tasks)
     shares = tl.where(i == k, 1.0, 0.0).to(tl.float64)
     keys = tl.where(k < tasks, keys * 64 + k, 1 << 40)
     visited = tasks * 0
@@ -41,7 +35,7 @@ def _correct(
         j = (tl.min(keys, 1) % 64).to(tl.int32)[:, None]
         keys = tl.where(k == j, 1 << 40, keys)
         h_square = tl.sum(shares * dots, 1)[:, None]
-        h_norm, g_norm = tl.sqrt(h_square), tl.sqrt(_gram_at(triangle, j, j, tasks))
+        h_norm, g_norm = tl.sqrt(h_square), tl.sqrt(gram_at(triangle, j, j, tasks))
         meets = (j != i) & (h_square > square * CANCELLED) & (g_norm > 0)
         c = _clamp(tl.sum(tl.where(k == j, dots, 0.0), 1)[:, None] / h_norm / g_norm, 1.0)
         tau = _clamp(tl.sum(tl.where(k == j, target, 0.0), 1)[:, None], MAX_TARGET)
@@ -49,7 +43,7 @@ def _correct(
         step = h_norm / g_norm * (tau * tl.sqrt(1.0 - c * c) / tl.sqrt(1.0 - tau * tau) - c)
         step = tl.where(corrects, step, 0.0)
         shares += tl.where(k == j, step, 0.0)
-        dots += step * _gram_at(triangle, j, k, tasks)
+        dots += step * gram_at(triangle, j, k, tasks)
         updates = tl.where(always != 0, meets, corrects)
         target = tl.where(k == j, tl.where(updates, target * (1.0 - beta) + c * beta, target), target)
         visited += 1
@@ -88,7 +82,7 @@ def _gradvac_weights(
 
 
 def _build(table: Table, tasks: int, vectors: int, targets_dtype: torch.dtype) -> Launch:
-    side = max(8, 1 << (tasks - 1).bit_length())
+    side = side_of(tasks)
     constants = {"SIDE": side, "MAX_TARGET": MAX_TARGET, "CANCELLED": CANCELLED}
     return Launch(_gradvac_weights, table.device, (vectors,), **constants, num_warps=side // 8, maxnreg=ROOMY_REGISTERS)
 

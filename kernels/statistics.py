@@ -6,6 +6,7 @@ It accumulates in float64, in which a product of two gradients is exact and cann
 import functools
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -107,7 +108,7 @@ def _loop(
 
 @triton.jit(do_not_specialize=["flag_at"])
 def _statistics(
-    table: tl.tensor, chunks: tl.tensor, partials: tl.tensor, totals: tl.tensor, flag_at: tl.int64,
+    table: tl.tensor, totals: tl.tensor, chunks: tl.tensor, partials: tl.tensor, flag_at: tl.int64,
     LAYOUT: tl.constexpr, PRODUCTS: tl.constexpr,
 ) -> None:  # fmt: skip
     if PRODUCTS.is_blocked:  # noqa: SIM102, as the first is decided when compiling
@@ -137,26 +138,28 @@ def _statistics(
         tl.store(totals + flag_at, 0.0)
 
 
-def _build(table: Table, count: int, pairs: bool, entries: int, vectors: int) -> tuple[Launch, sums.Adder]:
+def _build(table: Table, count: int, pairs: bool, entries: int, vectors: int) -> tuple[Launch, Launch]:
     itemsize = table.layout.itemsize("task0")
     products = _products_of(count, pairs, itemsize, table.tuning.warps)
     tile = products.threads * products.width * products.tiles_at_once
     chunks = table.chunks(tile, products.side * itemsize, cost=-(-entries // 8))
     partials = sums.partials_of(table, chunks, entries * products.warps)
-    totals = table.workspace.scratch("totals", vectors * entries + 1)
-    times, arguments = (products.blocks, products.blocks if products.is_blocked else 1), (totals, vectors * entries)
+    times = (products.blocks, products.blocks if products.is_blocked else 1)
     is_tight = pairs and count == tasks.AT_ONCE and table.layout.dtype("task0") == tl.float16  # spills on sm_100
     registers = ALL_REGISTERS if is_tight else ROOMY_REGISTERS
     launch = table.per_chunk(
-        _statistics, chunks, partials, *arguments, times=times, PRODUCTS=products, maxnreg=registers
+        _statistics, chunks, partials, vectors * entries, times=times, PRODUCTS=products, maxnreg=registers
     )
     bounds = chunks.bounds(table.vectors, vectors)
-    return launch, sums.between(table, chunks, bounds, entries, totals, products.warps, any_order=pairs, flags=True)
+    return launch, sums.between(table, chunks, bounds, entries, products.warps, any_order=pairs, flags=True)
 
 
 def statistics(batch: Batch, merge: Merge) -> Tensor:
-    """Each vector's entries in turn, and then a number that is not zero if any of them is not finite."""
+    """The batch's share of the merge's `sums`."""
     table = tasks.uploaded_table(batch, merge)
     launch, add_up = table.once(_build, merge.tasks, merge.pairs, merge.entries, merge.vectors)
-    launch(table.words)
-    return add_up()
+    # Not scratch, since `last_merge` reads them when it is asked, which may be after further merges.
+    totals = torch.empty(merge.vectors * merge.entries + 1, dtype=torch.float64, device=batch.device)
+    launch(table.words, totals)
+    add_up(totals)
+    return totals

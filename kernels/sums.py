@@ -52,7 +52,7 @@ def _sum(run: _Run) -> tl.tensor:
 
 @inline
 def _sum_in_any_order(run: _Run) -> tl.tensor:
-    """The same bits wherever idle tensors' zeros fall among the terms (Demmel and Nguyen, 2013).
+    """The same bits wherever idle tensors' zeros fall among the terms.
 
     Each term is cut into two multiples of powers of two that the largest term sets. Up to 2²⁴ of those add up exactly.
     """
@@ -77,7 +77,7 @@ def _sum_in_any_order(run: _Run) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["chunks", "entries"])
 def _add_partials(
-    partials: tl.tensor, bounds: tl.tensor, sums: tl.tensor, chunks: tl.int64, entries: tl.int64,
+    sums: tl.tensor, partials: tl.tensor, bounds: tl.tensor, chunks: tl.int64, entries: tl.int64,
     PARTS: tl.constexpr, ANY_ORDER: tl.constexpr, FLAGS: tl.constexpr,
 ) -> None:  # fmt: skip
     vector, entry = tl.program_id(0), tl.program_id(1) * _ENTRIES_AT_ONCE + tl.arange(0, _ENTRIES_AT_ONCE)
@@ -101,23 +101,23 @@ class Adder(NamedTuple):
     sums: Tensor
 
     def __call__(self) -> Tensor:
-        self.launch()
+        self.launch(self.sums)
         return self.sums
 
 
 def between(
-    table: Table, chunks: Chunks, bounds: Tensor, entries: int, sums: Tensor,
+    table: Table, chunks: Chunks, bounds: Tensor, entries: int,
     parts: int = 1, any_order: bool = False, flags: bool = False,
-) -> Adder:  # fmt: skip
-    """Into a row of `entries` for each run of chunks between two `bounds`.
+) -> Launch:  # fmt: skip
+    """Adds, into the tensor that it is called with, a row of `entries` for each run of chunks between two `bounds`.
 
     A run of several tensors needs `any_order`, since a resumed run has other idle tensors among them.
     With `flags`, the word after those rows is set if any sum is not finite.
     """
-    arguments = (partials_of(table, chunks, entries * parts), bounds, sums, chunks.count, entries)
+    arguments = (partials_of(table, chunks, entries * parts), bounds, chunks.count, entries)
     grid = (bounds.numel() - 1, -(-entries // _ENTRIES_AT_ONCE.value))
     constants = {"PARTS": parts, "ANY_ORDER": any_order, "FLAGS": flags}
-    return Adder(Launch(_add_partials, table.device, grid, *arguments, **constants, num_warps=8), sums)
+    return Launch(_add_partials, table.device, grid, *arguments, **constants, num_warps=8)
 
 
 def room_per_tensor(table: Table, entries: int) -> Tensor:
@@ -126,7 +126,7 @@ def room_per_tensor(table: Table, entries: int) -> Tensor:
 
 def per_tensor(table: Table, chunks: Chunks, entries: int) -> Adder:
     bounds = chunks.bounds(range(table.tensors), table.tensors)
-    return between(table, chunks, bounds, entries, room_per_tensor(table, entries))
+    return Adder(between(table, chunks, bounds, entries), room_per_tensor(table, entries))
 
 
 def room_for_a_total(table: Table) -> Tensor:
@@ -135,4 +135,4 @@ def room_for_a_total(table: Table) -> Tensor:
 
 def over_the_batch(table: Table, chunks: Chunks) -> Adder:
     """For a sweep with one sum."""
-    return between(table, chunks, chunks.bounds(None, 1), 1, room_for_a_total(table), any_order=True)
+    return Adder(between(table, chunks, chunks.bounds(None, 1), 1, any_order=True), room_for_a_total(table))

@@ -20,17 +20,30 @@ class Header(NamedTuple):
     scale: Address
     merges: Address
     mean: bool
+    absent: int
 
 
 def uploaded_table(batch: Batch, merge: Merge) -> Table:
     if batch.table is None:
         batch.table = Table(batch, Header, merge.configs, having="output", with_weights=False)
-    batch.table.upload(batch, Header(scale=merge.scale, merges=merge.merges, mean=merge.mean), merge.configs)
+    absent = merge.absent - (merge.absent >> 63 << 64)  # words are signed
+    batch.table.upload(batch, Header(merge.scale, merge.merges, merge.mean, absent), merge.configs)
     return batch.table
 
 
 def blank_weights(merge: Merge, device: torch.device) -> Tensor:
     return torch.empty(merge.vectors, merge.tasks, dtype=torch.float64, device=device)
+
+
+def side_of(tasks: int) -> int:
+    """Of a tile that holds a Gram matrix."""
+    return max(8, 1 << (tasks - 1).bit_length())
+
+
+@inline
+def gram_at(triangle: tl.tensor, i: tl.tensor, j: tl.tensor, tasks: tl.tensor) -> tl.tensor:
+    high = tl.maximum(i, j)
+    return tl.load(triangle + (high * (high + 1) // 2 + tl.minimum(i, j)), mask=high < tasks, other=0.0)
 
 
 @inline

@@ -1,6 +1,5 @@
 """Gradient Vaccine's weights (Wang et al., 2021), worked out on the Gram matrix for all tasks at once."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -30,13 +29,9 @@ def visiting_order(tasks: int, seed: int, merges: Tensor) -> Tensor:
 
 
 def gradvac(batch: Batch, merge: Merge, vaccine: Vaccine, sums: Tensor) -> Tensor:
-    """Update the targets, and return each vector's weights: the column sums of C, where hᵢ = Σₖ Cᵢₖ gₖ.
-
-    It runs once a merge, for all batches, on the device of the one that it is given.
-    """
+    """Update the targets, and return each vector's weights: the column sums of C, where hᵢ = Σₖ Cᵢₖ gₖ."""
     finite, i = sums[-1] == 0, torch.arange(merge.tasks, device=sums.device)
-    low, high = torch.minimum(i[:, None], i), torch.maximum(i[:, None], i)
-    gram = sums[:-1].view(merge.vectors, -1)[:-1, high * (high + 1) // 2 + low]
+    gram = merge.gram(sums)
     squares = gram.diagonal(dim1=1, dim2=2)
     targets = vaccine.targets.view(gram.shape).to(gram.dtype, copy=True)
     shares = torch.diag_embed(torch.ones_like(squares))
@@ -58,5 +53,4 @@ def gradvac(batch: Batch, merge: Merge, vaccine: Vaccine, sums: Tensor) -> Tenso
         targets[:, i, j] = torch.where(updates, (1 - vaccine.beta) * target + vaccine.beta * c, target)
 
     vaccine.targets.view(gram.shape).copy_(targets)
-    weights = torch.cat([shares.sum(1), sums.new_ones(1, merge.tasks)])
-    return weights.masked_fill_(~finite, math.nan)
+    return merge.completed(shares.sum(1), sums)

@@ -19,14 +19,15 @@ class Config(NamedTuple):
 def metabalance(batch: Batch, merge: Merge, sums: Tensor) -> Tensor:
     """Update the batch's running norms n, and return wₖ = r · n₀/nₖ + 1 − r in its vectors' rows."""
     finite = sums[-1] == 0
-    sizes = sums[:-1].view(merge.vectors, merge.tasks).sqrt()
-    if merge.scale is not None:
-        sizes = sizes / merge.scale
+    sizes = merge.unscaled(sums).sqrt()
+    absent = [task for task in range(merge.tasks) if merge.absent >> task & 1]
     weights = torch.ones_like(sizes)
     for place, row in batch.rows(having="output"):
         norms, vector, c = row["norms"], batch.vectors[place], merge.configs[batch.groups[place]]
         size = sizes[vector]
         n = c.beta * norms.to(size.dtype) + (1 - c.beta) * size
+        for task in absent:
+            n[task] = norms[task]
         weights[vector] = torch.where((n[0] > 0) & (size > 0), c.relax_factor * n[0] / n + (1 - c.relax_factor), 1)
         norms.copy_(torch.where(finite, n, norms))
     return weights.masked_fill_(~finite, math.nan)

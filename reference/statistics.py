@@ -13,7 +13,7 @@ from fastopt.reference.tasks import pieces
 
 
 def statistics(batch: Batch, merge: Merge) -> Tensor:
-    """Each vector's entries in turn, and then a number that is not zero if any of them is not finite."""
+    """The batch's share of the merge's `sums`."""
     gram = torch.zeros(merge.vectors, merge.tasks, merge.tasks, dtype=scalar_dtype(batch.device), device=batch.device)
     for place, row in batch.rows(having="output"):
         if batch.counted[place]:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from fastopt.first_order import registry
@@ -23,7 +24,6 @@ INTERPRETED = DEVICE.type == "cpu" and not SIMULATED
 # The shared tests take up whatever fastopt exports.
 FIRST_ORDER = registry.classes()
 ALGORITHMS = list(registry.by_algorithm().values())
-WITH_8_BITS = [cls for cls in ALGORITHMS if "moments" in inspect.signature(cls).parameters]
 
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a CUDA GPU")
 
@@ -34,6 +34,9 @@ def each(classes):
 
 def takes(cls, argument):
     return argument in inspect.signature(cls).parameters
+
+
+WITH_8_BITS = [cls for cls in ALGORITHMS if takes(cls, "moments")]
 
 
 def replaced_class(name):
@@ -124,3 +127,27 @@ def run_python(*arguments, timeout=300, cwd=ROOT, check=True, **environment):
     result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=timeout)
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+class OutOfMemoryAt(TorchDispatchMode):
+    """The n-th operator that returns a new tensor runs out of memory."""
+
+    def __init__(self, n):
+        super().__init__()
+        self.left = n
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if not function._schema.is_mutable and not function.is_view:
+            self.left -= 1
+            if self.left == 0:
+                raise torch.OutOfMemoryError("injected")
+        return function(*args, **(kwargs or {}))
+
+
+def runs_out_of_memory(call, n):
+    try:
+        with OutOfMemoryAt(n):
+            call()
+    except torch.OutOfMemoryError:
+        return True
+    return False

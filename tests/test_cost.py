@@ -77,7 +77,7 @@ def test_a_warmed_up_step_with_a_tensor_rate_can_be_replayed(cls, monkeypatch):
     assert_same(*runs)
 
 
-@pytest.mark.parametrize("cls", [fastopt.MetaBalance, fastopt.GradVac])
+@pytest.mark.parametrize("cls", [fastopt.MetaBalance, fastopt.GradVac, fastopt.UPGrad])
 def test_a_merge_is_five_launches_and_no_wait_or_copy(cls):
     params = parameters([(2000,)] * 4)
     method = build_method(cls, [{"params": [param]} for param in params[:3]], 3, backend="triton")
@@ -163,7 +163,7 @@ def test_bytes_per_element_with_8_bit_moments(cls, compensate, dtype, expected):
 
 
 @needs_simulator
-@pytest.mark.parametrize("cls", [fastopt.MetaBalance, fastopt.GradVac])
+@pytest.mark.parametrize("cls", [fastopt.MetaBalance, fastopt.GradVac, fastopt.UPGrad])
 @pytest.mark.parametrize(("tasks", "reaching"), [(2, 2), (4, 4), (8, 8), (8, 3)])
 def test_bytes_per_element_of_a_merge(cls, tasks, reaching):
     from ptxsim.meter import measure

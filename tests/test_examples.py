@@ -25,9 +25,18 @@ def torchrun(size, name, *arguments):
     return run_python("-m", "torch.distributed.run", *options, "-m", f"examples.{name}", *arguments, **hidden).stdout
 
 
-def test_every_multi_task_method_learns(monkeypatch, capsys):
-    rows = output_of("multi_task", "--seeds 2 --steps 100", monkeypatch, capsys).splitlines()[2:]
-    assert len(rows) == 5 and all(float(row.split()[1]) > 15 for row in rows)
+def test_the_physics_example_makes_its_table_and_plot(monkeypatch, capsys, tmp_path):
+    pytest.importorskip("matplotlib")
+    arguments = f"--seeds 1 --steps 200 --rates 0.03 --plot {tmp_path / 'plot.png'}"
+    rows = output_of("multi_task", arguments, monkeypatch, capsys).splitlines()[2:]
+    errors = {row[:13].strip(): float(row.split()[-1]) for row in rows}
+    assert len(errors) == 5 and errors["MetaBalance"] < errors["plain sum"] / 2
+    assert (tmp_path / "plot.png").stat().st_size > 10_000
+
+
+def test_the_recommender_learns(monkeypatch, capsys):
+    output = output_of("recommender", "--steps 300", monkeypatch, capsys)
+    assert float(re.findall(r"loss ([\d.]+),", output)[-1]) < 0.55
 
 
 def test_kfac_takes_fewer_steps_than_sgd_on_two_ranks():

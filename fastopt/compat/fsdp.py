@@ -17,6 +17,15 @@ def is_fully_sharded(module: nn.Module) -> bool:
 
 
 def defers_gradient_sync(module: Any) -> bool:
+    return any(not (group.reduce_grads and group.all_reduce_grads) for group in _groups(module))
+
+
+def parameters(module: Any) -> list[tuple[Tensor, Tensor | None]]:
+    """Each sharded parameter, which gets the gradient, with the gathered one that is the graph's leaf."""
+    every = (each for group in _groups(module) for each in group.fsdp_params)
+    return [(each.sharded_param, getattr(each, "_unsharded_param", None)) for each in every]
+
+
+def _groups(module: Any) -> list[Any]:
     state = module._get_fsdp_state()
-    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-    return any(group is not None and not (group.reduce_grads and group.all_reduce_grads) for group in groups)
+    return list(filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]))

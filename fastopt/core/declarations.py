@@ -60,7 +60,7 @@ class Slot(NamedTuple):
         return param.shape if self.shape is None else self.shape
 
     def dtype_for(self, param: Tensor) -> torch.dtype:
-        return self.dtype or working_dtype(param.dtype)
+        return self.dtype or working_dtype(param.dtype if self.shape is None else param.dtype.to_real())
 
 
 STEP = Slot("step", (), torch.float32, kind="counter")  # float32, as in torch.optim

@@ -1,7 +1,7 @@
 """Writing `.grad`, for the classes that do."""
 
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress, repeat
 from operator import attrgetter, is_, is_not
 from typing import Any
@@ -9,16 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastopt.compat import hooks
 from fastopt.core import sharding
 from fastopt.core.strides import lies_like
 
 
 class SetAside:
-    """A context for backward passes that neither see nor change the gradients that some leaves have."""
+    """A context for backward passes that neither see nor change the gradients that some leaves have.
+
+    Hooks that follow accumulation do not run in it, since no `.grad` that it forms is the real one.
+    """
 
     def __init__(self, leaves: Iterable[Tensor]) -> None:
         self._first = leaves
         self._earlier: dict[Tensor, Tensor | None] = {}
+        self._resumptions: list[Callable[[], None] | None] = []
 
     @property
     def leaves(self) -> list[Tensor]:
@@ -28,6 +33,7 @@ class SetAside:
         for leaf in leaves:
             if leaf.requires_grad and leaf not in self._earlier:
                 self._earlier[leaf], leaf.grad = leaf.grad, None
+                self._resumptions.append(hooks.suspend(leaf))
 
     def __enter__(self) -> "SetAside":
         self.add(self._first)
@@ -36,6 +42,8 @@ class SetAside:
     def __exit__(self, *exception: object) -> None:
         for leaf, grad in self._earlier.items():
             leaf.grad = grad
+        for resume in filter(None, self._resumptions):
+            resume()
 
 
 def outputs(params: list[Any], earlier: list[Any]) -> list[Tensor | None]:

@@ -1,13 +1,18 @@
-"""What a multi-task class hands to either backend for one merge.
+"""What the merger hands to either backend for one merge.
 
-A batch has a column of gradients for each task, then "earlier", a `.grad` to add to, and "output".
+A batch has a column of gradients for each task, then "earlier", a `.grad` to add to, and "output". The first sweep
+gives `sums`: each vector's entries in turn, and then a number that is not zero if any of them is not finite.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+
+MAX_TASKS = 64  # a set of tasks is the bits of one word
 
 
 @functools.cache
@@ -18,12 +23,28 @@ def task_columns(tasks: int) -> tuple[str, ...]:
 class Merge(NamedTuple):
     tasks: int
     vectors: int  # the last is for parameters that are not managed
-    pairs: bool  # whether the statistics are the Gram matrix's lower triangle, or only its diagonal
+    pairs: bool  # whether a vector's entries are its Gram matrix's lower triangle, or only the diagonal
     configs: Sequence[Any] = ()  # for each group
     mean: bool = False  # divide by the number of tasks where all of them reach
+    absent: int = 0  # a bit for each task that was given no loss
     scale: Tensor | None = None  # of the losses
     merges: Tensor | None = None  # a counter of finite merges, for this batch to advance
 
     @property
     def entries(self) -> int:
         return self.tasks * (self.tasks + 1) // 2 if self.pairs else self.tasks
+
+    def unscaled(self, sums: Tensor) -> Tensor:
+        """A row of entries for each vector, free of the loss scale."""
+        rows = sums[:-1].view(self.vectors, self.entries)
+        return rows if self.scale is None else rows / self.scale.to(rows).square()
+
+    def gram(self, sums: Tensor) -> Tensor:
+        """The Gram matrix of each managed vector, free of the loss scale."""
+        task = torch.arange(self.tasks, device=sums.device)
+        low, high = torch.minimum(task[:, None], task), torch.maximum(task[:, None], task)
+        return self.unscaled(sums)[:-1, high * (high + 1) // 2 + low]
+
+    def completed(self, weights: Tensor, sums: Tensor) -> Tensor:
+        """The managed vectors' weights as the second sweep takes them: then the plain sum's, or else all NaN."""
+        return torch.cat([weights, sums.new_ones(1, self.tasks)]).masked_fill_(sums[-1] != 0, math.nan)

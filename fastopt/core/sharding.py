@@ -106,6 +106,20 @@ def sum_over(group: Any, values: Tensor) -> Tensor:
     return values
 
 
+def message_device(param: Tensor) -> torch.device:
+    """For a message about that parameter. FSDP may have offloaded its shard to the CPU."""
+    mesh = mesh_of(param)
+    return param.device if mesh is None else torch.device(mesh.device_type)
+
+
+def highest(numbers: list[int], param: Tensor, groups: list[Any]) -> list[int]:
+    """Each number's maximum over the ranks that the groups span. It waits for the parameter's device."""
+    message = torch.tensor(numbers, dtype=torch.int64, device=message_device(param))
+    for group in groups:
+        dist.all_reduce(message, dist.ReduceOp.MAX, group=group)
+    return message.tolist()
+
+
 class GroupHandle:
     """A process group that lets its holder be copied, and pickled if the group is the default one."""
 

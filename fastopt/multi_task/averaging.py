@@ -1,7 +1,7 @@
 """Averaging each task's gradients over data-parallel ranks, which must come before they are merged."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -10,18 +10,47 @@ from torch import Tensor
 from fastopt.compat.tensors import copy_each
 from fastopt.core import sharding
 from fastopt.core.declarations import working_dtype
+from fastopt.multi_task import sparse
 from fastopt.multi_task.replicas import Replicas
 from fastopt.multi_task.totals import Entry, Totals
 
 BUCKET_ELEMENTS = 1 << 24
 
 
-def average(totals: Totals, managed: Sequence[Tensor], replicas: Replicas) -> None:
-    """Replace the totals by their means."""
-    wanted, group = _agree(totals, managed, replicas, list_anew=False), replicas.group
+class _Holding(NamedTuple):
+    """What a rank has for one parameter. The maximum of each field over the ranks describes their mean."""
+
+    is_dense: bool
+    sparse_dims: int
+    sparse_values: int  # of all tasks
+    reached: Sequence[bool]
+
+    @classmethod
+    def of(cls, entry: Entry) -> "_Holding":
+        reached = [grad is not None for grad in entry.grads]
+        if not entry.is_sparse:
+            return cls(any(reached), 0, 0, reached)
+        grads = [grad for grad in entry.grads if grad is not None]
+        return cls(False, max(map(Tensor.sparse_dim, grads)), sum(grad.values().numel() for grad in grads), reached)
+
+
+def average(totals: Totals, tasks: int, managed: Sequence[Tensor], replicas: Replicas) -> None:
+    """Replace the totals by their means. Those of a mean are the same again, so this may be repeated."""
+    dense, group = [], replicas.group
+    for entry, holding in _agree(totals, tasks, managed, replicas):
+        if holding.is_dense:
+            if entry.is_sparse:
+                entry.own()
+            dense += [(entry, task) for task in range(tasks) if holding.reached[task]]
+        elif any(holding.reached):
+            means = sparse.mean_over_ranks(entry.param, entry.grads, holding.sparse_dims, holding.sparse_values, group)
+            entry.grads, entry.is_sparse = [mean if has else None for mean, has in zip(means, holding.reached)], True
+        else:
+            continue
+        totals.entries[id(entry.param)] = entry
     buckets: dict[tuple, list[tuple[Entry, int]]] = {}
     sizes: dict[tuple, int] = {}
-    for entry, task in wanted:
+    for entry, task in dense:
         key = (entry.param.device, working_dtype(entry.param.dtype))
         buckets.setdefault(key, []).append((entry, task))
         sizes[key] = sizes.get(key, 0) + entry.param.numel()
@@ -32,8 +61,10 @@ def average(totals: Totals, managed: Sequence[Tensor], replicas: Replicas) -> No
         _average_bucket(bucket, *key, group)
 
 
-def _agree(totals: Totals, managed: Sequence[Tensor], replicas: Replicas, list_anew: bool) -> list[tuple[Entry, int]]:
-    """The totals that any rank has. This is a merge's one host synchronisation."""
+def _agree(
+    totals: Totals, tasks: int, managed: Sequence[Tensor], replicas: Replicas, list_anew: bool = False
+) -> list[tuple[Entry, _Holding]]:
+    """Learn which tasks and totals any rank has. This is a merge's host synchronisation."""
     # FSDP has already averaged its own.
     known = [param for param in replicas.listed_alike(managed, list_anew) if not sharding.is_sharded_type(param)]
     listed = set(map(id, known))
@@ -41,46 +72,51 @@ def _agree(totals: Totals, managed: Sequence[Tensor], replicas: Replicas, list_a
     others.sort(key=lambda entry: entry.reached_by)
     if not known and not others:
         return []
-    tasks, device = totals.tasks or 0, (known[0] if known else others[0].param).device
+    device = (known[0] if known else others[0].param).device
     entries = [totals.entries.get(id(param)) or Entry(param, [None] * tasks) for param in known]
-    reached = [grad is not None for entry in entries for grad in entry.grads]
-    flags = [*reached, replicas.have_joined_the_model([entry.param for entry in others], managed)]
+    flags = [totals.given >> task & 1 for task in range(tasks)]
+    flags.append(replicas.have_joined_the_model([entry.param for entry in others], managed))
     # Parameters that no module lists are matched by the order in which they were met; their tasks and values check it.
     checksum = torch.zeros(1, dtype=torch.float64, device=device)
     for place, entry in enumerate(others, 1):
-        checksum += place * (
-            entry.param.numel()
-            + entry.reached_by % 1_000_003
-            + entry.param.sum(dtype=torch.float64).nan_to_num().to(device)
-        )
-    message = torch.cat([torch.tensor(flags, dtype=torch.float64, device=device), checksum, -checksum])
-    dist.all_reduce(message, dist.ReduceOp.MAX, group=replicas.group)
-    *anywhere, has_grown, highest, lowest = message.tolist()
+        values = entry.param.real.sum(dtype=torch.float64).nan_to_num().to(device)
+        checksum += place * (entry.param.numel() + entry.reached_by % 1_000_003 + values)
+    extra = torch.cat([checksum.new_tensor(flags), checksum, -checksum])
+    holdings, (*given, has_grown, highest, lowest) = _over_ranks(entries, tasks, extra, replicas.group)
     if has_grown:
-        return _agree(totals, managed, replicas, list_anew=True)
+        return _agree(totals, tasks, managed, replicas, list_anew=True)
     if highest != -lowest:
         raise RuntimeError(
             "The ranks' losses reach different parameters, or different values of them, outside both the optimizer "
             "and its model, so their gradients cannot be matched. Make them part of one module, equal on all ranks, "
             "and pass it as model=."
         )
-    wanted = [
-        (entry, task) for place, entry in enumerate(entries) for task in range(tasks) if anywhere[place * tasks + task]
-    ]
-    totals.entries.update({id(entry.param): entry for entry, _ in wanted})
-    return wanted + [(entry, 0) for entry in others]
+    totals.given = sum(1 << task for task in range(tasks) if given[task])
+    if others:  # only now is it known that every rank has as many
+        holdings += _over_ranks(others, tasks, extra[:0], replicas.group)[0]
+    return list(zip(entries + others, holdings))
+
+
+def _over_ranks(entries: list[Entry], tasks: int, extra: Tensor, group: Any) -> tuple[list[_Holding], list[float]]:
+    """The maxima of the entries' holdings, and of some further numbers, in one message."""
+    own = [number for *facts, reached in map(_Holding.of, entries) for number in (*facts, *reached)]
+    message = torch.cat([extra.new_tensor(own), extra])
+    dist.all_reduce(message, dist.ReduceOp.MAX, group=group)
+    numbers, facts = message.tolist(), len(_Holding._fields) - 1
+    rows = (list(map(int, numbers[at : at + facts + tasks])) for at in range(0, len(own), facts + tasks))
+    return [_Holding._make([*row[:facts], row[facts:]]) for row in rows], numbers[len(own) :]
 
 
 def _average_bucket(bucket: list[tuple[Entry, int]], device: torch.device, dtype: torch.dtype, group: Any) -> None:
     """The totals become views of the bucket, each 16-byte aligned, and autograd's tensors are let go."""
     lengths = [-(-entry.param.numel() // 4) * 4 for entry, _ in bucket]
     flat = torch.zeros(sum(lengths), dtype=dtype, device=device)
-    views, grads = [], []
-    for (entry, task), piece in zip(bucket, flat.split(lengths)):
-        view = piece.as_strided(entry.param.shape, torch.empty_like(entry.param, device="meta").stride())
-        if (grad := entry.grads[task]) is not None:
-            views.append(view)
-            grads.append(grad)
-        entry.grads[task] = view
-    copy_each(views, grads)
+    views = [
+        piece.as_strided(entry.param.shape, torch.empty_like(entry.param, device="meta").stride())
+        for (entry, _), piece in zip(bucket, flat.split(lengths))
+    ]
+    own = [(view, grad) for view, (entry, task) in zip(views, bucket) if (grad := entry.grads[task]) is not None]
+    copy_each([view for view, _ in own], [grad for _, grad in own])
     dist.all_reduce(flat.div_(dist.get_world_size(group)), group=group)
+    for view, (entry, task) in zip(views, bucket):
+        entry.grads[task] = view

@@ -1,6 +1,6 @@
 """MetaBalance."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,12 +12,26 @@ from fastopt.core import backends, checkpoint, config
 from fastopt.core.batch import Batch
 from fastopt.core.declarations import Slot
 from fastopt.core.merge import Merge
-from fastopt.core.optimizer import Group
-from fastopt.multi_task.base import MultiTaskOptimizer
+from fastopt.multi_task.merger import Merger
+from fastopt.multi_task.tasks import Losses, Tasks
+from fastopt.multi_task.weighting import Weighting
 from fastopt.reference.metabalance import Config
 
 
-class MetaBalance(MultiTaskOptimizer):
+class _Balance(Weighting):
+    by_norms = writes_statistics = True
+
+    def __call__(self, batch: Batch, merge: Merge, sums: Tensor) -> Tensor:
+        return backends.function(batch.backend, "metabalance")(batch, merge, sums)
+
+    def config(self, group: dict[str, Any]) -> Config:
+        return config.read(Config, group)
+
+    def slots(self, tasks: int) -> Sequence[Slot]:
+        return (Slot("norms", (tasks,)),)
+
+
+class MetaBalance(Merger):
     """Scales each auxiliary task's gradient toward the size of task 0's, tensor by tensor (He et al., 2022).
 
     With nₖ the running average of ‖gₖ‖ and r = `relax_factor`, `.grad` gets Σₖ (r · n₀/nₖ + 1 − r) · gₖ.
@@ -30,7 +44,7 @@ class MetaBalance(MultiTaskOptimizer):
         relax_factor: float = 0.7,
         beta: float = 0.9,
         *,
-        num_tasks: int | None = None,
+        num_tasks: int | Iterable[str] | None = None,
         scaler: torch.amp.GradScaler | None = None,
         process_group: Any = None,
         model: nn.Module | None = None,
@@ -38,8 +52,12 @@ class MetaBalance(MultiTaskOptimizer):
     ) -> None:
         if callers.zero_group() is not None:
             raise RuntimeError("MetaBalance needs every gradient on each rank. Give ZeRO the optimizer after it.")
-        self._set_up_tasks(num_tasks, scaler, process_group, model)
-        super().__init__(params, {"relax_factor": relax_factor, "beta": beta}, backend, compensate=False)
+        defaults, tasks = (
+            {"relax_factor": relax_factor, "beta": beta},
+            None if num_tasks is None else Tasks.read(num_tasks),
+        )
+        options: dict[str, Any] = {"scaler": scaler, "process_group": process_group, "model": model, "backend": backend}
+        super().__init__(params, defaults, _Balance(group_by="tensor"), tasks, **options)
 
     def step(self, loss_array: Any = None, *, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         """Run `closure`, then `backward` on `loss_array`, keeping the graph, and then `merge`."""
@@ -51,40 +69,12 @@ class MetaBalance(MultiTaskOptimizer):
         self.merge()
         return result
 
-    def balance_GradMagnitudes(self, loss_array: Sequence[Tensor] | Tensor) -> None:
+    def balance_GradMagnitudes(self, loss_array: Losses) -> None:
         """The original's name for `step(loss_array)`."""
         self.step(loss_array)
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Clear the tasks' totals as well as `.grad`."""
-        self._totals.clear()
-        super().zero_grad(set_to_none)
-
-    def _config(self, group: Group) -> Config:
-        return config.read(Config, group)
-
-    def _slots(self, group: Group) -> Sequence[Slot]:
-        return (Slot("norms", (self.num_tasks or 0,)),)
-
-    def _stateful_groups(self) -> list[Group]:
-        return self.param_groups if self.num_tasks else []
-
-    def _vectors(self, groups: list[int]) -> tuple[list[int], int]:
-        return list(range(len(groups))), len(groups)
-
-    def _describe(self, tasks: int, vectors: int) -> Merge:
-        return Merge(tasks, vectors, pairs=False, configs=list(map(self._config, self.param_groups)))
-
-    def _for_batches(self, batches: list[Batch], merge: Merge) -> list[Merge]:
-        scale = self._totals.scale
-        return [merge if scale is None else merge._replace(scale=scale.to(batch.device)) for batch in batches]
-
-    def _weights(self, batches: list[Batch], merges: list[Merge], sums: list[Tensor]) -> list[Tensor]:
-        each = zip(batches, merges, sums)
-        return [backends.function(batch.backend, "metabalance")(batch, *own) for batch, *own in each]
-
     def _own_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        state_dict["param_groups"][0]["num_tasks"] = self.num_tasks
+        state_dict["param_groups"][0] |= {"num_tasks": self.num_tasks} | (self._tasks.saved() if self._tasks else {})
         return state_dict
 
     def _load(self, state_dict: dict[str, Any]) -> None:
@@ -98,10 +88,13 @@ class MetaBalance(MultiTaskOptimizer):
         if groups[0].pop("num_tasks", None) and saved is None:
             problem = "its norms are missing; torch.distributed.checkpoint loads them only if num_tasks is passed"
             raise checkpoint.refuse(self._name, problem)
-        before = self._totals.tasks
-        self._totals.tasks = before or saved
+        before, names = self._tasks, groups[0].pop("task_names", None)
+        tasks = before or (Tasks.read(names or saved) if saved else None)
+        if tasks and (misfit := tasks.misfit(names)):
+            raise checkpoint.refuse(self._name, misfit)
+        self._tasks = tasks  # the slots go by them
         try:
             super()._load({"state": states, "param_groups": groups})
         except ValueError:
-            self._totals.tasks = before
+            self._tasks = before
             raise

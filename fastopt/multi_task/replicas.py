@@ -1,12 +1,10 @@
 """What a distributed run means for the tasks' backward passes, and the set-ups that cannot be right."""
 
-import weakref
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -14,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fastopt.compat import autograd, ddp, fsdp
 from fastopt.core import sharding
 from fastopt.multi_task.search import Search
+from fastopt.multi_task.tasks import Tasks
 
 
 class Replicas:
@@ -28,8 +27,8 @@ class Replicas:
         self._is_named = process_group is not None
         self._handle = None if process_group is False else sharding.GroupHandle(process_group)
         self._search = Search()
-        self._roots: list[weakref.ref[nn.Module]] = []  # the user may drop a wrapper
-        self._is_fully_sharded = False
+        self.sharded: list[tuple[Tensor, Tensor | None]] = []  # as `fsdp.parameters` lists them
+        self._has_compared_tasks = False
         self._offered: list[Tensor] | None = None  # the model's parameters, as last compared with other ranks'
         self._agreed: list[Tensor] = []  # the same, if every rank offered such a list
 
@@ -50,14 +49,14 @@ class Replicas:
         if not sharding.is_distributed():
             return bool(graph.checkpoints)
         roots = self._search.roots([*managed, *graph.leaves]) if self.model is None else [self.model]
-        self._roots, modules = list(map(weakref.ref, roots)), _modules(roots)
+        modules = _modules(roots)
         fully_sharded = list(filter(fsdp.is_fully_sharded, modules))
         if any(map(fsdp.defers_gradient_sync, fully_sharded)):
             raise RuntimeError(
                 "With gradient synchronisation turned off, FSDP would add the tasks' gradients together. Leave "
                 "set_requires_gradient_sync on; calling backward(losses) several times accumulates."
             )
-        self._is_fully_sharded = bool(fully_sharded)
+        self.sharded = [pair for module in fully_sharded for pair in fsdp.parameters(module)]
         whole = bool(graph.checkpoints or fully_sharded) or any(map(sharding.is_sharded_type, managed))
         for wrapper in _data_parallel(modules):
             self._check(wrapper, whole)
@@ -76,20 +75,37 @@ class Replicas:
         if not self._is_named and wrapper.process_group.size() != dist.get_world_size():
             raise RuntimeError("DDP averages over only some of the ranks. Pass its group as process_group=.")
 
+    def groups_of(self, params: Sequence[Tensor]) -> list[Any]:
+        """The process groups that together span all ranks which merge these parameters as one."""
+        meshes = dict.fromkeys(map(sharding.mesh_of, params)) if sharding.is_distributed() else {}
+        groups = [group for mesh in meshes if mesh is not None for group in mesh.get_all_groups()]
+        return [*groups, self.group] if None in meshes and self.averages else groups
+
+    def compare_tasks(self, tasks: Tasks, managed: Sequence[Tensor]) -> None:
+        """Once, before any message that goes by the tasks' order."""
+        groups = [] if self._has_compared_tasks else self.groups_of(managed)
+        if groups and not _is_same(tasks, managed[0], groups):
+            raise RuntimeError(f"This rank has {tasks}, and another has others. Pass the same num_tasks on all ranks.")
+        self._has_compared_tasks = True
+
+    def from_first_rank(self, values: Tensor, params: Sequence[Tensor]) -> Tensor:
+        sent = values.to(sharding.message_device(params[0])) if (groups := self.groups_of(params)) else values
+        for group in groups:
+            dist.broadcast(sent, group=group, group_src=0)
+        return sent.to(values.device)
+
     def listed_alike(self, managed: Sequence[Tensor], anew: bool) -> list[Tensor]:
         """The managed parameters and, if every rank has the same model around them, its others."""
-        if (anew or self._offered is None) and managed and not self._is_fully_sharded:
+        if (anew or self._offered is None) and managed and not self.sharded:
             self._offered = self._model_parameters(managed)
-            own = zlib.crc32(repr([tuple(param.shape) for param in self._offered]).encode())
-            highest = torch.tensor([own, -own], device=managed[0].device)
-            dist.all_reduce(highest, dist.ReduceOp.MAX, group=self.group)
+            shapes = [tuple(param.shape) for param in self._offered]
             # They differ if, for one, a single rank keeps an averaged copy of the model.
-            self._agreed = self._offered if sum(highest.tolist()) == 0 else []
+            self._agreed = self._offered if _is_same(shapes, managed[0], [self.group]) else []
         return list(dict.fromkeys([*managed, *self._agreed]))
 
     def have_joined_the_model(self, params: Sequence[Tensor], managed: Sequence[Tensor]) -> bool:
         """Whether any of these has become part of it since the ranks compared their models, as a new head does."""
-        if not params or self._offered is None or self._is_fully_sharded:
+        if not params or self._offered is None or self.sharded:
             return False
         new = set(map(id, self._model_parameters(managed))).difference(map(id, self._offered))
         return not new.isdisjoint(map(id, params))
@@ -99,7 +115,7 @@ class Replicas:
         if self.model is not None:
             return _ready(self.model.parameters())
         places, keyed = {id(param): place for place, param in enumerate(managed)}, []
-        roots = [root for each in self._roots if (root := each()) is not None]
+        roots = self._search.found
         for root in _data_parallel(_modules(roots)) or roots:
             key = tuple((places.get(id(param), -1), name) for name, param in root.named_parameters())
             if any(place >= 0 for place, _ in key):
@@ -107,6 +123,11 @@ class Replicas:
         twins = Counter(key for key, _ in keyed)  # roots that nothing tells apart have no such order
         ordered = sorted((pair for pair in keyed if twins[pair[0]] == 1), key=lambda pair: pair[0])
         return _ready(dict.fromkeys(param for _, root in ordered for param in root.parameters()))
+
+
+def _is_same(value: object, param: Tensor, groups: list[Any]) -> bool:
+    own = zlib.crc32(repr(value).encode())
+    return sum(sharding.highest([own, -own], param, groups)) == 0
 
 
 def _ready(params: Iterable[Tensor]) -> list[Tensor]:

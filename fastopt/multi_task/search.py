@@ -21,10 +21,15 @@ class Search:
         self._met: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._is_watching = False
 
+    @property
+    def found(self) -> list[nn.Module]:
+        """Its last answer, without what the user has dropped since."""
+        return [root for each in self._roots or () if (root := each()) is not None]
+
     def roots(self, params: Sequence[Tensor]) -> list[nn.Module]:
         """The outermost modules that hold any of these parameters, or of those in earlier calls."""
         params = [param for param in params if isinstance(param, nn.Parameter)]
-        roots = [root for each in self._roots or () if (root := each()) is not None]
+        roots = self.found
         if self._roots is None or len(roots) < len(self._roots) or not all(id(param) in self._met for param in params):
             roots.clear()  # or a wrapper that was dropped would outlast the scan's collection
             roots += _scan([*params, *self._met.values()])

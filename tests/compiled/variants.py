@@ -44,8 +44,8 @@ def launch_chain(dtype, grad_dtype, compensate=True):
 
 def launch_merges(dtype, tasks, calls=1):
     weight = model_of(dtype, dtype).weight
-    vaccine = fastopt.GradVac(torch.optim.SGD([weight]), tasks, backend="triton")
-    for method in (vaccine, fastopt.MetaBalance([weight], backend="triton")):
+    for cls in (fastopt.GradVac, fastopt.UPGrad, fastopt.MetaBalance):
+        method = cls([weight], num_tasks=tasks, backend="triton")
         for _ in range(calls):
             method.backward([weight.sum() for _ in range(tasks)])
         method.merge()

@@ -3,17 +3,41 @@
 import math
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 import fastopt
 from fastopt.reference.gradvac import visiting_order
 
-METHODS = [fastopt.MetaBalance, fastopt.GradVac, fastopt.PCGrad, fastopt.GradVacAMP]
+METHODS = [
+    fastopt.MetaBalance,
+    fastopt.GradVac,
+    fastopt.PCGrad,
+    fastopt.GradVacAMP,
+    fastopt.UPGrad,
+    fastopt.GradientSurgery,
+]
+WRAPPERS = METHODS[1:]
+KINDS = [fastopt.MetaBalance, fastopt.GradVac, fastopt.UPGrad, fastopt.GradientSurgery]  # one for each weighting
 
 
-def build(cls, params, tasks, lr=0.1, **options):
+class Evening(torch.nn.Module):
+    """A weighting with state, which it makes at its first call as TorchJD's do. It depends on the gradients' size."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("squares", None)
+
+    def forward(self, gram):
+        self.squares = gram.diagonal() + (0 if self.squares is None else self.squares / 2)
+        return 0.5 + (1 + self.squares).rsqrt()
+
+
+def build(cls, params, tasks, lr=0.1, steps=True, **options):
     if cls is fastopt.MetaBalance:
         return cls(params, num_tasks=tasks, **options)
-    inner = torch.optim.SGD(params, lr=lr, momentum=0.5)
+    inner = torch.optim.SGD(params, lr=lr, momentum=0.5) if steps else params
+    if cls is fastopt.GradientSurgery:
+        return cls(inner, tasks, Evening(), **options)
     return cls(tasks, inner, "cpu", **options) if cls is fastopt.GradVacAMP else cls(inner, tasks, **options)
 
 
@@ -33,8 +57,8 @@ def merged(method, params, grads):
 def statistics_of(method):
     if isinstance(method, fastopt.MetaBalance):
         return [state["norms"].clone() for state in method.state_dict()["state"].values()]
-    own = method.state_dict()["param_groups"][0]["gradient_vaccine"]
-    return [own["rho_T"].clone(), own["merges"].clone()]
+    own = method.state_dict()["param_groups"][0][method._checkpoint_key]
+    return [value.clone() for value in tree_leaves(own) if torch.is_tensor(value)]
 
 
 def literal_gradvac(vectors, targets, beta, seed, merges, always=True):

@@ -13,11 +13,11 @@ from torch.utils.checkpoint import checkpoint
 
 import fastopt
 from bench.counts import count
-from tests.multi_task.support import METHODS, build, statistics_of
+from tests.multi_task.support import KINDS, METHODS, build, statistics_of
 from tests.stacks.support import assert_same_on_all_ranks, joined, own, sharded, weights, whole
-from tests.support import DEVICE, assert_close, each
+from tests.support import DEVICE, assert_close, each, takes
 
-TWO_KINDS = [fastopt.MetaBalance, fastopt.GradVac]
+TWO_KINDS = KINDS[:2]
 
 
 class Heads(nn.Module):
@@ -75,7 +75,7 @@ def test_ranks_equal_one_process_on_the_joined_batch(cls, stack, backend, ranks)
     ranks(2, check_stack, cls, stack, backend)
 
 
-@each(METHODS)
+@each(METHODS[:4])
 @pytest.mark.parametrize("stack", ["bare", "ddp, unused", "ddp, reentrant", "fsdp, reentrant", "hsdp"])
 def test_other_set_ups_do_too(cls, stack, ranks):
     ranks(4 if stack == "hsdp" else 2, check_stack, cls, stack, "reference")
@@ -139,7 +139,7 @@ def test_set_ups_that_would_lose_a_gradient_are_refused(ranks):
 
 def check_checkpoint(cls, folder, saves, tolerance):
     model = Heads()
-    method = method_for(cls, sharded(model, [model.trunk]), **({} if cls is fastopt.MetaBalance else {"seed": saves}))
+    method = method_for(cls, sharded(model, [model.trunk]), **({"seed": saves} if takes(cls, "seed") else {}))
     if saves:
         fit(model, method, range(3), on(model, own))
     state = dict(zip(("model", "optimizer"), get_state_dict(model, method)))
@@ -152,7 +152,7 @@ def check_checkpoint(cls, folder, saves, tolerance):
     assert_close(fit(model, method, range(3, 6), on(model, own)), torch.load(folder / "expected0.pt"), tolerance)
 
 
-@each(TWO_KINDS)
+@each(KINDS)
 def test_distributed_checkpoints_resume_exactly_and_on_other_ranks(cls, ranks, tmp_path):
     ranks(2, check_checkpoint, cls, tmp_path, 1, 0)
     ranks(2, check_checkpoint, cls, tmp_path, 0, 0)

@@ -1,0 +1,279 @@
+"""The merger: a backward pass for each task, and then the two sweeps that turn their totals into `.grad`."""
+
+from collections.abc import Mapping, Sequence
+from operator import attrgetter, itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT
+
+from fastopt.compat import autograd, grad_scaler, hooks
+from fastopt.compat.dynamo import never_compiled
+from fastopt.core import checks, gradients, sharding
+from fastopt.core.batch import Batch
+from fastopt.core.declarations import Slot, working_dtype
+from fastopt.core.merge import Merge
+from fastopt.core.optimizer import Group, Optimizer
+from fastopt.multi_task import averaging, lockstep, passes, sparse, sweeps
+from fastopt.multi_task.last_merge import LastMerge
+from fastopt.multi_task.replicas import Replicas
+from fastopt.multi_task.sweeps import Listing, Sweeps
+from fastopt.multi_task.tasks import Losses, Tasks, listed_losses
+from fastopt.multi_task.totals import Totals
+from fastopt.multi_task.unmanaged import Unmanaged
+from fastopt.multi_task.weighting import Weighting
+
+
+class _GroupWithoutRate(dict):
+    """Tells a learning-rate monitor 0. A real entry would reach checkpoints, and any optimizer given the same group."""
+
+    def __missing__(self, key: str) -> float:
+        if key != "lr":
+            raise KeyError(key)
+        return 0.0
+
+
+class Merger(Optimizer):
+    """An optimizer that moves no weights. It writes the `.grad` that its weighting makes of several losses."""
+
+    _dtypes = checks.FLOATS_AND_COMPLEX
+    _allows_fewer_losses = False
+
+    def __init__(
+        self,
+        params: ParamsT,
+        defaults: Group,
+        weighting: Weighting,
+        tasks: Tasks | None,
+        *,
+        scaler: torch.amp.GradScaler | None = None,
+        cpu_offload: bool = False,
+        process_group: Any = None,
+        model: nn.Module | None = None,
+        backend: str = "auto",
+        owner: str = "",
+    ) -> None:
+        """Without `tasks`, the first losses give them. Errors name the `owner`, if there is one."""
+        weighting.check_settings()
+        self.scaler, self.cpu_offload = scaler, cpu_offload
+        self.last_merge: LastMerge | None = None
+        self._weighting, self._tasks, self._owner = weighting, tasks, owner
+        self._totals, self._replicas, self._unmanaged = Totals(), Replicas(process_group, model), Unmanaged()
+        super().__init__(params, defaults, backend, compensate=False)
+
+    @property
+    def num_tasks(self) -> int | None:
+        """How many tasks there are, once that is known."""
+        return None if self._tasks is None else self._tasks.number
+
+    @property
+    def task_names(self) -> tuple[str, ...] | None:
+        """Their names, if they have any."""
+        return None if self._tasks is None else self._tasks.names
+
+    @property
+    def _name(self) -> str:
+        return self._owner or super()._name
+
+    def _config(self, group: Group) -> Any:
+        return self._weighting.config(group)
+
+    def _slots(self, group: Group) -> Sequence[Slot]:
+        return self._weighting.slots(self.num_tasks or 0)
+
+    def _stateful_groups(self) -> list[Group]:
+        return self.param_groups if self._tasks and self._slots(self.defaults) else []
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(_GroupWithoutRate(param_group) if isinstance(param_group, dict) else param_group)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the tasks' totals as well as `.grad`."""
+        self._forget_totals()
+        super().zero_grad(set_to_none)
+
+    def _forget_totals(self) -> None:
+        self._totals = Totals()
+
+    def _refuse_torn_totals(self) -> None:
+        if self._totals.is_torn:
+            raise RuntimeError(
+                f"An error interrupted {self._name} while it was adding gradients, so some of them would count twice. "
+                "Call its zero_grad() and your optimizer's, and run this step's backward passes again."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_totals": Totals()}  # pending ones go as `.grad` does
+
+    # The backward passes
+
+    @never_compiled
+    def backward(self, losses: Losses, retain_graph: bool = False) -> None:
+        """Add each task's gradient to that task's own total. A call that raises adds nothing.
+
+        Args:
+            losses: A sequence or a 1-D tensor with a scalar loss for each task, or a mapping from some of the tasks'
+                names or indices to their losses. `None` stands for a task without a loss.
+            retain_graph: Whether to keep the graph after the last task's pass.
+        """
+        self._refuse_torn_totals()
+        with torch.enable_grad():
+            listed = listed_losses(losses)
+        tasks = self._tasks or Tasks.implied_by(losses, listed)
+        fewest = 0 if self._allows_fewer_losses else tasks.number
+        if not isinstance(losses, Mapping) and not fewest <= len(listed) <= tasks.number:
+            raise ValueError(
+                f"{self._name} has {tasks.number} tasks, and was given {len(listed)} losses. Pass one for each task, "
+                "with None where there is none."
+            )
+        given, managed = tasks.given(listed), self._listing()[0]
+        roots = passes.roots_of(losses, given)
+        if given and not roots and not self._replicas.averages:  # a rank with no data must still join the merge
+            raise RuntimeError("None of the losses requires a gradient. Compute them outside torch.no_grad().")
+        for param in managed:
+            checks.not_flattened(self._name, param)
+        graph, scale = autograd.survey(roots.values()), None
+        if self._weighting.reduction == "mean":
+            passes.check_heads_are_told_apart(losses, list(roots.values()), graph)
+        if self.scaler is not None and self.scaler.is_enabled():
+            scale = grad_scaler.scale_for(self.scaler, [*map(given.__getitem__, roots), *managed, *given.values()])
+        starts = {task: (root, passes.seed(given[task], scale)) for task, root in roots.items()}
+        whole, present = self._replicas.need_whole_passes(managed, graph), list(given)
+        if self._replicas.sharded:
+            starts, present = lockstep.in_step(self._replicas, tasks.number, starts, present)
+
+        own, found = set(map(id, managed)), [dict[Tensor, Tensor]() for _ in range(tasks.number)]
+        leaves = [*managed, *(param for param, _ in self._replicas.sharded)]
+        with passes.Passes(leaves, graph, whole, self._replicas.averages) as context:
+            for task, (root, seed) in starts.items():
+                grads = context.run(root, seed, keep=retain_graph or task != max(starts))
+                found[task] = {leaf: self._stored(leaf, grads.pop(leaf), id(leaf) in own) for leaf in list(grads)}
+        self._add(found, own)
+        self._tasks, self._totals.scale, self._totals.is_pending = tasks, scale, True
+        self._totals.given |= sum(1 << task for task in present)
+
+    def _stored(self, leaf: Tensor, grad: Tensor, is_managed: bool) -> Tensor:
+        if is_managed and not self._can_merge(leaf, grad):
+            checks.steppable(self._name, leaf, self._dtypes)
+            checks.gradient(self._name, leaf, grad, self._dtypes)
+        if sharding.is_sharded_type(grad):
+            grad = sharding.placed_like(grad, leaf)
+            if self.cpu_offload and not sharding.local(grad).is_cpu:
+                raise RuntimeError("cpu_offload does not move DTensor gradients. Use FSDP's CPUOffloadPolicy instead.")
+        return grad.cpu() if self.cpu_offload and not grad.is_cpu else grad
+
+    def _can_merge(self, leaf: Tensor, grad: Tensor) -> bool:
+        return leaf.layout == torch.strided and grad.dtype in self._dtypes
+
+    @torch.no_grad()
+    def _add(self, found: list[dict[Tensor, Tensor]], managed: set[int]) -> None:
+        """Any leaf that is no parameter, such as an input, has a gradient of this rank's own, and gets it at once."""
+        others: dict[Tensor, Tensor] = {}
+        for grads in found:
+            for leaf in [leaf for leaf in grads if id(leaf) not in managed]:
+                if isinstance(leaf, nn.Parameter) and self._can_merge(leaf, grads[leaf]):
+                    continue
+                if isinstance(leaf, nn.Parameter) and self._replicas.averages:
+                    checks.steppable(self._name, leaf, self._dtypes)
+                grad, earlier = grads.pop(leaf).to(leaf.device), others.get(leaf, leaf.grad)
+                others[leaf] = grad.clone() if earlier is None else sparse.plus(earlier, grad)
+        self._totals.add(found, managed)
+        for leaf, grad in others.items():
+            leaf.grad = grad
+        hooks.run(others)
+
+    # The merge
+
+    @never_compiled
+    def merge(self) -> None:
+        """Add the tasks' merged gradient to `.grad`, and clear their totals. Without any, it does nothing."""
+        self._refuse_torn_totals()
+        totals, tasks = self._totals, self._tasks
+        if not totals.is_pending or tasks is None:
+            return
+        managed, weighting = self._managed(), self._weighting
+        self._refuse_capture(managed.params)
+        weighting.check_settings()
+        configs = list(map(self._config, self.param_groups)) if weighting.by_norms else []
+        with torch.no_grad():
+            self._gather(tasks, managed.params)
+            absent, mean = ~totals.given & ((1 << tasks.number) - 1), weighting.reduction == "mean"
+            vectors = managed.vector_count + 1
+            if totals.entries:
+                self._write(
+                    managed, Merge(tasks.number, vectors, not weighting.by_norms, configs, mean, absent, totals.scale)
+                )
+            self._forget_totals()
+            hooks.run(map(attrgetter("param"), totals.entries.values()))
+
+    def _managed(self) -> Listing:
+        params, groups = self._listing()
+        if self._weighting.group_by == "param_group":
+            return Listing(params, groups, groups, len(self.param_groups))
+        if self._weighting.group_by == "tensor":
+            return Listing(params, groups, list(range(len(params))), len(params))
+        return Listing(params, groups, [0] * len(params), 1)
+
+    def _gather(self, tasks: Tasks, managed: list[Tensor]) -> None:
+        """Bring the totals back from host memory, and together from all ranks."""
+        for entry in self._totals.entries.values() if self.cpu_offload else ():
+            entry.grads = [None if grad is None else grad.to(entry.param.device) for grad in entry.grads]
+        if self._replicas.averages:
+            self._replicas.compare_tasks(tasks, managed)
+            averaging.average(self._totals, tasks.number, managed, self._replicas)
+
+    def _write(self, managed: Listing, merge: Merge) -> None:
+        totals, weighting = self._totals, self._weighting
+        dense, tables = totals.entries, self._touched_rows(managed)
+        if tables:
+            dense = {key: entry for key, entry in dense.items() if not entry.is_sparse}
+        operands = sweeps.operands(dense, merge.tasks, managed, self._unmanaged)
+        with self._planned(operands, merge.tasks, merge.vectors, merge.pairs) as plan:
+            batches: list[Any] = [*plan.batches, *tables]
+            plan.try_kernels(self.backend, lambda batch: self._rehearse(batch, managed, merge))
+            merge = merge._replace(merges=self._fit_weighting(managed, batches[0].device))
+            stages = Sweeps(batches, merge, plan.sum_over_all)
+            totals.is_torn = weighting.writes_statistics
+            weights = stages.weigh(weighting)
+            if weighting.is_foreign:
+                weights = [self._replicas.from_first_rank(own, managed.params) for own in weights]
+            totals.is_torn = True
+            stages.combine(weights)
+        gradients.deliver(operands.params, operands.columns["earlier"], operands.columns["output"])
+        for table in tables:
+            table.param.grad = table.new_gradient()
+        by_batch = [(batch.vectors, own) for batch, own in zip(batches, weights)]
+        self.last_merge = LastMerge(merge, stages.sums[0], by_batch, weighting.group_by != "model", _dtype(managed))
+
+    def _rehearse(self, batch: Batch, managed: Listing, merge: Merge) -> None:
+        """Call every kernel, while they are only being built. The sums mean nothing then."""
+        self._fit_weighting(managed, batch.device)
+        stages, weighting = Sweeps([batch], merge, itemgetter(batch)), self._weighting
+        stages.combine([stages.sums[0]] if weighting.is_foreign else stages.weigh(weighting))
+
+    def _fit_weighting(self, managed: Listing, device: torch.device | None = None) -> Tensor | None:
+        device = device or (managed.params[0].device if managed.params else torch.get_default_device())
+        return self._weighting.follow(self.num_tasks or 0, managed.vector_count, device, _dtype(managed))
+
+    def _touched_rows(self, managed: Listing) -> list[sparse.TouchedRows]:
+        """For the parameters whose totals are sparse, in an order that ranks and resumed runs share."""
+        entries = list(filter(attrgetter("is_sparse"), self._totals.entries.values()))
+        if not entries:
+            return []
+        self._follow_swapped_parameters()
+        places = {id(param): place for place, param in reversed(list(enumerate(managed.params)))}
+        slots, tables = self._slots(self.defaults), []
+        for entry in sorted(entries, key=lambda entry: places.get(id(entry.param), len(managed.params))):
+            state = self._fit(entry.param, self.state.get(entry.param) or {}, slots, set())
+            group, vector = 0, managed.vector_count
+            if (place := places.get(id(entry.param))) is not None:
+                group, vector = managed.groups[place], managed.vectors[place]
+                self._store({entry.param: state} if slots else {})
+            tables.append(sparse.TouchedRows(entry.param, entry.grads, group, vector, state))
+        return tables
+
+
+def _dtype(managed: Listing) -> torch.dtype:
+    """Of statistics of the whole model."""
+    return working_dtype(managed.params[0].dtype.to_real()) if managed.params else torch.float32

@@ -1,0 +1,101 @@
+"""GradientSurgery, which takes its weights from the user's function of the Gram matrix."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastopt.core.batch import Batch
+from fastopt.core.merge import Merge
+from fastopt.multi_task.weighting import Weighting
+from fastopt.multi_task.wrapper import Wrapped, Wrapper, forwarded
+
+
+class _Foreign(Weighting):
+    is_foreign = True
+
+    def __init__(self, function: Any, reduction: str, group_by: str) -> None:
+        super().__init__(reduction, group_by)
+        self.function = function
+
+    def check_settings(self) -> None:
+        super().check_settings()
+        if isinstance(self.function, type) or not callable(self.function):
+            raise TypeError(
+                f"weighting must be callable on a Gram matrix, as MGDAWeighting() is, not {self.function!r}."
+            )
+        if any(cls.__name__ == "Aggregator" for cls in type(self.function).__mro__):
+            raise TypeError(
+                f"{type(self.function).__name__} is an aggregator, which takes the gradients. Pass a weighting, which "
+                f"takes their Gram matrix, such as {type(self.function).__name__}Weighting()."
+            )
+
+    def follow(self, tasks: int, vectors: int, device: torch.device, dtype: torch.dtype) -> None:
+        self._tasks, self._device = tasks, device
+
+    def __call__(self, batch: Batch, merge: Merge, sums: Tensor) -> Tensor:
+        grams = merge.gram(sums)
+        weights = torch.ones_like(grams[:, 0])
+        # With zero gradients any weights will do, and many weightings would give NaN.
+        usable = [] if sums.is_meta else (grams.flatten(1).any(1) & (sums[-1] == 0)).tolist()
+        for vector in (vector for vector, flag in enumerate(usable) if flag):
+            with torch.enable_grad():  # it may solve its problem by gradient descent
+                own = torch.as_tensor(self.function(grams[vector].clone()), dtype=sums.dtype)
+            if own.shape != (merge.tasks,):
+                raise ValueError(
+                    f"The weighting must give {merge.tasks} weights, and gave the shape {tuple(own.shape)}."
+                )
+            weights[vector] = own
+        return merge.completed(weights, sums)
+
+    def state_dict(self) -> dict[str, Any]:
+        # torch.distributed.checkpoint loads a tuple whole. Of a dict, it would load only the keys that a new one has.
+        return {"weighting": tuple(self.function.state_dict().items())} if hasattr(self.function, "state_dict") else {}
+
+    def misfit(self, saved: dict[str, Any]) -> str | None:
+        if hasattr(self.function, "state_dict") != ("weighting" in saved):
+            return "only one of its weighting and this one has a state_dict; match the weighting"
+        try:
+            if saved.get("weighting") or self.state_dict().get("weighting"):
+                self._load_into(copy.deepcopy(self.function), saved)
+        except Exception as error:  # the user's code may raise anything
+            return f"the weighting refuses its state ({error}); match the weighting and num_tasks"
+        return None
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        if saved.get("weighting"):
+            self._load_into(self.function, saved)
+
+    def _load_into(self, function: Any, saved: dict[str, Any]) -> None:
+        state = dict(saved["weighting"])
+        if state.keys() - function.state_dict().keys():  # TorchJD's make their buffers at the first call
+            with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
+                function(torch.eye(self._tasks, dtype=torch.float64, device=self._device))
+        function.load_state_dict(state)
+
+
+class GradientSurgery(Wrapper):
+    """Merges the tasks' gradients with the weights that `weighting` gives for their Gram matrix."""
+
+    _checkpoint_key = "gradient_surgery"
+
+    weighting = forwarded("_weighting", "function")
+
+    def __init__(
+        self,
+        optimizer: Wrapped,
+        num_tasks: int | Iterable[str],
+        weighting: Callable[[Tensor], Any],
+        *,
+        reduction: str = "sum",
+        group_by: str = "model",
+        scaler: torch.amp.GradScaler | None = None,
+        cpu_offload: bool = False,
+        process_group: Any = None,
+        model: nn.Module | None = None,
+        backend: str = "auto",
+    ) -> None:
+        options = {"scaler": scaler, "cpu_offload": cpu_offload, "process_group": process_group, "model": model}
+        super().__init__(optimizer, num_tasks, _Foreign(weighting, reduction, group_by), **options, backend=backend)

@@ -1,0 +1,156 @@
+"""The wrapper: it merges, then steps the optimizer in it and the scaler, and saves all three as one checkpoint."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from fastopt.compat import grad_scaler
+from fastopt.compat.dynamo import never_compiled
+from fastopt.compat.optimizer import attributes_to_copy, load_with_hooks, save_with_hooks
+from fastopt.core import checkpoint
+from fastopt.multi_task.merger import Merger
+from fastopt.multi_task.tasks import Losses, Tasks
+from fastopt.multi_task.weighting import Weighting
+
+Wrapped = torch.optim.Optimizer | ParamsT
+
+
+def forwarded(part: str, name: str) -> Any:
+    """An attribute that is really that of a part of the object."""
+    return property(
+        lambda self: getattr(getattr(self, part), name), lambda self, new: setattr(getattr(self, part), name, new)
+    )
+
+
+class Wrapper(torch.optim.Optimizer):
+    """Its groups and state are those of `optimizer`. Given parameters instead, it moves no weights."""
+
+    # In the first group, the one place that every checkpoint tool carries along whatever the parameters are.
+    _checkpoint_key: ClassVar[str]
+
+    param_groups, state, defaults = (forwarded("_inner", name) for name in ("param_groups", "state", "defaults"))
+    backend, compensate = forwarded("_merger", "backend"), forwarded("_merger", "compensate")
+    scaler, cpu_offload = forwarded("_merger", "scaler"), forwarded("_merger", "cpu_offload")
+    num_tasks, task_names = forwarded("_merger", "num_tasks"), forwarded("_merger", "task_names")
+    last_merge = forwarded("_merger", "last_merge")
+    reduction, group_by = forwarded("_weighting", "reduction"), forwarded("_weighting", "group_by")
+
+    def __init__(
+        self, optimizer: Wrapped, num_tasks: int | Iterable[str], weighting: Weighting, **options: Any
+    ) -> None:
+        """`options` are the merger's."""
+        name, wraps = type(self).__name__, isinstance(optimizer, torch.optim.Optimizer)
+        if isinstance(optimizer, torch.optim.LBFGS) or hasattr(optimizer, "curv_type"):
+            raise TypeError(
+                f"{type(optimizer).__name__} needs more of the loss than a merged .grad, so {name} cannot wrap it. "
+                "Use a first-order optimizer."
+            )
+        if not wraps and (isinstance(optimizer, Tensor | torch.nn.Module | str) or not isinstance(optimizer, Iterable)):
+            raise TypeError(
+                f"{name} takes an optimizer, such as torch.optim.AdamW(params), or parameters such as "
+                f"model.parameters(), not a {type(optimizer).__name__}."
+            )
+        self.optimizer: Any = None
+        self._weighting, self._tasks = weighting, Tasks.read(num_tasks)
+        self._merger = Merger([{"params": []}], {}, weighting, self._tasks, **options, owner=name)
+        params: Any = [{"params": []}] if wraps else optimizer
+        super().__init__(params, {})  # which gives the groups to the merger, there being no optimizer yet
+        self.optimizer = optimizer if wraps else None
+        self._fit_weighting()
+
+    @property
+    def _inner(self) -> torch.optim.Optimizer:
+        return self._merger if self.optimizer is None else self.optimizer
+
+    def _current_merger(self) -> Merger:
+        self._merger.param_groups = self.param_groups  # loading a checkpoint replaces an optimizer's list
+        return self._merger
+
+    def _fit_weighting(self) -> None:
+        merger = self._current_merger()
+        merger._fit_weighting(merger._managed())
+
+    def backward(self, losses: Losses, retain_graph: bool = False) -> None:
+        self._current_merger().backward(losses, retain_graph)
+
+    def merge(self) -> None:
+        self._current_merger().merge()
+
+    backward.__doc__, merge.__doc__ = Merger.backward.__doc__, Merger.merge.__doc__
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        """Run `closure`, merge if that is still to do, step the optimizer and the scaler, and clear all gradients.
+
+        Without an optimizer it stops after the merge, and leaves `.grad` and the scaler to those that follow.
+        """
+        result = Merger._run_closure(closure)
+        self.merge()
+        if self.optimizer is None:
+            return result
+        params = (param for group in self.param_groups for param in group["params"])
+        if grad_scaler.is_in_use(self.scaler) and any(param.grad is not None for param in params):
+            grad_scaler.hand_over(self.scaler, self, self.optimizer)
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+        else:
+            self.optimizer.step()
+        self.zero_grad()
+        return result
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the tasks' totals as well as `.grad`."""
+        self._merger._forget_totals()
+        self._inner.zero_grad(set_to_none=set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add the group to the optimizer inside."""
+        self._inner.add_param_group(param_group)
+        self._fit_weighting()
+
+    # Checkpoints
+
+    @never_compiled
+    def state_dict(self) -> dict[str, Any]:
+        """The inner optimizer's, with the method's running statistics and the scaler's state in its first group."""
+        return save_with_hooks(self, self._save)
+
+    def _save(self) -> dict[str, Any]:
+        self._fit_weighting()
+        own = self._weighting.state_dict() | self._tasks.saved()
+        if self.scaler is not None:
+            own["scaler"] = self.scaler.state_dict()
+        state_dict = self._inner.state_dict()
+        state_dict["param_groups"][0][self._checkpoint_key] = own
+        return state_dict
+
+    @never_compiled
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load what `state_dict` gave. A checkpoint that does not fit raises and changes nothing."""
+        load_with_hooks(self, state_dict, torch.no_grad()(self._load))
+
+    def _parts(self, state_dict: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The inner optimizer's checkpoint, and the wrapper's own entries."""
+        groups = [dict(group) for group in state_dict.get("param_groups", ())]
+        if not groups or self._checkpoint_key not in groups[0]:
+            problem = f"its first group has no {self._checkpoint_key!r}; a bare optimizer's goes to .optimizer"
+            raise checkpoint.refuse(type(self).__name__, problem)
+        return state_dict | {"param_groups": groups}, groups[0].pop(self._checkpoint_key)
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        name, (inner, own) = type(self).__name__, self._parts(state_dict)
+        self._fit_weighting()
+        if problem := self._tasks.misfit(own.get("task_names")) or self._weighting.misfit(own):
+            raise checkpoint.refuse(name, problem)
+        checkpoint.check_groups(name, self.param_groups, inner)
+        checkpoint.check_shapes(name, self.param_groups, inner)
+        own = checkpoint.detached_copy(own)
+        self._inner.load_state_dict(checkpoint.detached_copy(inner))  # torch.optim's would share memory
+        if self.scaler is not None and own.get("scaler"):
+            self.scaler.load_state_dict(own["scaler"])
+        self._weighting.load_state_dict(own)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return attributes_to_copy(self)
