@@ -19,9 +19,20 @@ import torch
 import fastopt
 from bench import first_step, publish, report, standin, targets, timing, workloads
 
-SUITES = ["step", "host", "8-bit", "size", "merge", "sparse", "tasks", "training", "memory"]
+SUITES = ["step", "host", "8-bit", "size", "merge", "sparse", "tasks", "curvature", "training", "memory"]
 GPU_SECONDS = 420
-PACKAGES = ("torch", "triton", "timm", "torchjd", "torch-optimi", "apex", "deepspeed", "bitsandbytes", "torchao")
+PACKAGES = (
+    "torch",
+    "triton",
+    "timm",
+    "torchjd",
+    "torch-optimi",
+    "apex",
+    "deepspeed",
+    "bitsandbytes",
+    "torchao",
+    "asdfghjkl",
+)
 
 
 def _arguments() -> argparse.Namespace:

@@ -19,7 +19,7 @@ def _main() -> None:
     import torch
 
     import fastopt
-    from bench import standin, workloads
+    from bench import contenders, standin
 
     if not torch.cuda.is_available():
         standin.install()
@@ -27,8 +27,9 @@ def _main() -> None:
     params, triton = list(model.parameters()), {"backend": "triton"}
     vaccine = fastopt.GradVac(torch.optim.SGD(params), 4, **triton)
     steps = {
-        **{name: cls(params, **triton).step for name, cls in workloads.ALGORITHMS.items()},
+        **{name: cls(params, **triton).step for name, cls in contenders.ALGORITHMS.items()},
         "second order": fastopt.SecondOrderOptimizer(model, "Cov", {"Linear": "Diag"}, {}, **triton).step,
+        "KFAC": fastopt.KFAC(model, **triton).step,
         "GradVac, 4 tasks": vaccine.merge,
     }
     seconds = {}

@@ -1,5 +1,7 @@
 """The parameter shapes of ResNet-50, GPT-2 and LoRA adapters, and the CIFAR form of ResNet-18."""
 
+import itertools
+
 from torch import Tensor, nn
 
 Shapes = list[tuple[int, ...]]
@@ -56,3 +58,12 @@ def resnet18(width: int = 64) -> nn.Module:
     blocks = map(_Residual, widths, widths[1:])
     head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], 10)]
     return nn.Sequential(_normalised(3, width, 3, 1), nn.ReLU(inplace=True), *blocks, *head)
+
+
+def small_convnet(width: int = 16) -> nn.Module:
+    """For 32×32 images. It has no biases, so that ASDL, which keeps a block of their own for them, does the same work."""
+    layers = []
+    for before, after in itertools.pairwise([3, width, 2 * width, 4 * width]):
+        layers += [nn.Conv2d(before, after, 3, padding=1, bias=False), nn.ReLU(), nn.MaxPool2d(2)]
+    head = [nn.Linear(64 * width, 8 * width, bias=False), nn.ReLU(), nn.Linear(8 * width, 10, bias=False)]
+    return nn.Sequential(*layers, nn.Flatten(), *head)

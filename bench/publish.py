@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from bench import report, targets
-from bench.workloads import ONE_GROUP
+from bench.contenders import ONE_GROUP
 
 ROOT = Path(__file__).parent.parent
 PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md")

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from bench.workloads import ALGORITHMS, KERNELS, REFERENCE, REPLAYED
+from bench.contenders import ALGORITHMS, KERNELS, REFERENCE, REPLAYED
 
 Results = dict[str, Any]
 NOT_MEASURED = "This run did not measure it."
@@ -84,7 +84,7 @@ def costs(results: Results, suites: list[str]) -> str:
 def losses(results: Results) -> str:
     """Every workload on which a peer is faster. A graph replay is compared only with another."""
     rows = []
-    for suite in ("step", "host", "8-bit", "size", "merge"):
+    for suite in ("step", "host", "8-bit", "size", "merge", "curvature"):
         races: dict[tuple, list[dict[str, Any]]] = {}
         for record in find(results, suite):
             if "ms" in record:

@@ -4,9 +4,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from bench.report import Results, find, on_gpu, table
-from bench.timing import ROUNDS
-from bench.workloads import (
+from bench.contenders import (
     A_GROUP_EACH,
     ALGORITHMS,
     KERNELS,
@@ -14,9 +12,13 @@ from bench.workloads import (
     ONE_REPLACED,
     REFERENCE,
     REPLAYED,
+    SECOND_ORDER,
     SOME_MISSING,
+    STEP_KINDS,
     YARDSTICK,
 )
+from bench.report import Results, find, on_gpu, table
+from bench.timing import ROUNDS
 
 _HOST_BOUNDS = {
     f"161 tensors, {ONE_GROUP}": 0.45,
@@ -85,10 +87,17 @@ def _sparse_growth(results: Results) -> Iterator[Target]:
 
 
 def _second_order(results: Results) -> Iterator[Target]:
+    for kind in STEP_KINDS:
+        own = {record["name"]: record.get("ms") for record in find(results, "curvature", algorithm=kind)}
+        yield Target(f"SecondOrderOptimizer's {kind} over ASDL's", _ratio(own.get(SECOND_ORDER), own.get("ASDL")), 1.1)
     times = {record["name"].split()[0]: record.get("ms") for record in find(results, "training")}
     if len(times) == 4 and all(times.values()):
         mean = 0.9 * times["plain"] + 0.09 * times["capturing"] + 0.01 * times["inverting"]
-        yield Target("K-FAC's mean training step over SGD's; intervals 10 and 100", mean / times["torch.optim"], 1.6)
+        yield Target(
+            "SecondOrderOptimizer's mean training step over SGD's; intervals 10 and 100",
+            mean / times["torch.optim"],
+            1.6,
+        )
 
 
 def _on_a_gpu(results: Results) -> Iterator[Target]:

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from bench import counts
-from bench.workloads import REPLAYED, Contender, Runner, Workload
+from bench.contenders import REPLAYED, Contender, Runner, Workload
 
 ROUNDS = 5  # a contender's turns fall into this many rounds, whose medians show whether a figure repeats
 

@@ -1,4 +1,4 @@
-"""Fine-tune distilgpt2 with LAMB through Hugging Face's Trainer. Run: python -m examples.finetune_gpt2
+"""Fine-tune distilgpt2 with LAMB or KFAC through Hugging Face's Trainer. Run: python -m examples.finetune_gpt2
 
 Without --text it learns from the reference pages that ship with Python.
 """
@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 import fastopt
 
 
-def finetune(model, tokens, output, steps, length=64, resume=False):
+def finetune(model, tokens, output, steps, length=64, resume=False, optimizer="lamb"):
     """The held-out loss before and after."""
     rows = tokens[: len(tokens) // length * length].view(-1, length)
     examples = [{"input_ids": row, "labels": row} for row in rows]
@@ -29,13 +29,13 @@ def finetune(model, tokens, output, steps, length=64, resume=False):
         report_to=[],
         dataloader_pin_memory=torch.cuda.is_available(),
     )
-    trainer = Trainer(
-        model,
-        settings,
-        train_dataset=examples[16:],
-        eval_dataset=examples[:16],
-        optimizer_cls_and_kwargs=(fastopt.Lamb, {"lr": 1e-3}),
-    )
+    if optimizer == "kfac":
+        kfac = fastopt.KFAC(model, lr=1e-4)
+        print(kfac.summary())
+        settings.max_grad_norm, choice = 1.0, {"optimizers": (kfac, None)}
+    else:
+        choice = {"optimizer_cls_and_kwargs": (fastopt.Lamb, {"lr": 1e-3})}
+    trainer = Trainer(model, settings, train_dataset=examples[16:], eval_dataset=examples[:16], **choice)
     before = trainer.evaluate()["eval_loss"]
     trainer.train(resume_from_checkpoint=resume or None)
     return before, trainer.evaluate()["eval_loss"]
@@ -44,6 +44,7 @@ def finetune(model, tokens, output, steps, length=64, resume=False):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--optimizer", choices=["lamb", "kfac"], default="lamb")
     parser.add_argument("--text", type=Path, help="a file to learn from")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--output", default="results/distilgpt2")
@@ -52,7 +53,8 @@ def main():
     text = arguments.text.read_text() if arguments.text else " ".join("\n".join(topics.values()).split())
     tokens = torch.tensor(AutoTokenizer.from_pretrained(arguments.model)(text, verbose=False)["input_ids"])
     model = AutoModelForCausalLM.from_pretrained(arguments.model)
-    before, after = finetune(model, tokens, arguments.output, arguments.steps, resume=arguments.resume)
+    options = {"resume": arguments.resume, "optimizer": arguments.optimizer}
+    before, after = finetune(model, tokens, arguments.output, arguments.steps, **options)
     print(f"held-out loss: {before:.3f} -> {after:.3f}")
 
 

@@ -1,82 +1,95 @@
-"""The steps and the time that K-FAC, SGD and Adam need to reach a training loss, each at its best rate.
+"""KFAC with its defaults beside PyTorch's fused AdamW, which gets at least twice the steps.
 
-One process:    python -m examples.kfac
-Several ranks:  torchrun --standalone --nproc-per-node 2 -m examples.kfac
+Both get the same schedule, clipping and seeds, no weight decay, and the best of the same rates. They take turns on one
+thread, so that a busy machine slows both. Run: python -m examples.kfac --plot kfac.png
 """
 
 import argparse
 import itertools
 import math
-import os
-import statistics
 import time
 
 import torch
-import torch.distributed as dist
-from torch.nn import functional as F
+from matplotlib.figure import Figure
 
 import fastopt
-from examples import digits
+from examples.kfac_tasks import TASKS
 
-RATES = {"SGD": (0.05, 0.1, 0.2, 0.4), "Adam": (0.01, 0.02, 0.04, 0.08), "K-FAC": (0.015, 0.03, 0.06, 0.12)}
-BATCH = 128  # over all ranks
-
-
-def build(name, model, lr):
-    """The model to call, and its optimizer."""
-    if name == "K-FAC":
-        cls = fastopt.DistributedSecondOrderOptimizer if dist.is_initialized() else fastopt.SecondOrderOptimizer
-        shapes, curvature = {"Conv2d": "Kron", "Linear": "Kron"}, {"damping": 0.003, "ema_decay": 0.3}
-        options = {"momentum": 0.7, "kl_clip": 0.01, "curvature_interval": 2, "inverse_interval": 4}
-        return model, cls(model, "Fisher", shapes, curvature, lr=lr, **options)
-    if dist.is_initialized():
-        model = torch.nn.parallel.DistributedDataParallel(model)
-    params = model.parameters()
-    return model, torch.optim.SGD(params, lr, momentum=0.9) if name == "SGD" else torch.optim.Adam(params, lr)
+OPTIMIZERS = {
+    "AdamW": lambda model, lr: torch.optim.AdamW(model.parameters(), lr, (0.9, 0.95), weight_decay=0, fused=True),
+    "KFAC": lambda model, lr: fastopt.KFAC(model, lr, weight_decay=0),
+}
+CHECKS, HELD_OUT, WARM_UP = 10, 256, 20
 
 
-def run(name, lr, seed, images, labels, target, limit):
-    """The steps and the seconds until the whole training set's loss is below the target. Checks are not timed."""
-    network = digits.convnet(seed)
-    model, optimizer = build(name, network, lr)
-    seconds = 0.0
-    for step, rows in enumerate(itertools.islice(digits.batches(BATCH, seed), limit), 1):
-        if dist.is_initialized():
-            rows = rows.chunk(dist.get_world_size())[dist.get_rank()]
-        start = time.perf_counter()
-        if name == "K-FAC":
-            optimizer.step(fastopt.get_closure_for_fisher(optimizer, model, images[rows], labels[rows], "mc"))
-        else:
-            optimizer.zero_grad()
-            F.cross_entropy(model(images[rows]), labels[rows]).backward()
-            optimizer.step()
-        seconds += time.perf_counter() - start
-        with torch.no_grad():
-            if F.cross_entropy(network(images), labels) < target:
-                return step, seconds
-    return math.inf, math.inf
+def train(task, name, lr, steps, seed):
+    """The step, the seconds and the held-out loss at each check. Checks are not timed."""
+    torch.manual_seed(seed)
+    model, data, loss_of = task.build()
+    data = data[torch.randperm(len(data), generator=torch.Generator().manual_seed(0))]
+    held_out, data, draw = data[:HELD_OUT], data[HELD_OUT:], torch.Generator().manual_seed(seed)
+    start, seconds, curve = time.process_time(), 0.0, []
+    optimizer = OPTIMIZERS[name](model, lr)
+    for step in range(1, steps + 1):
+        optimizer.param_groups[0]["lr"] = lr * min(step / WARM_UP, 1) * min(1, 2 * (steps - step + 1) / steps)
+        optimizer.zero_grad()
+        loss_of(data[torch.randint(len(data), (task.batch,), generator=draw)]).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        if step * CHECKS % steps < CHECKS:
+            seconds += time.process_time() - start
+            with torch.no_grad():
+                curve.append([step, seconds, loss_of(held_out).nan_to_num(math.inf).item()])
+            start = time.process_time()
+    return torch.tensor(curve)
+
+
+def compare(task, seeds, share):
+    """Each optimizer's best rate, and its median curve there. Time does not depend on the rate, so all runs count."""
+    runs = {name: {lr: [] for lr in task.rates} for name in OPTIMIZERS}
+    for lr, seed, name in itertools.product(task.rates, range(seeds), OPTIMIZERS):
+        runs[name][lr].append(train(task, name, lr, math.ceil(share * task.steps[name]), seed))
+    best = {}
+    for name, by_rate in runs.items():
+        curves = torch.stack([torch.stack(each) for each in by_rate.values()])  # [rate, seed, check, column]
+        medians = curves.median(1).values
+        choice = medians[:, -1, 2].argmin()
+        medians[choice, :, 1] = curves[..., 1].flatten(0, 1).median(0).values
+        best[name] = task.rates[choice], medians[choice]
+    return best
+
+
+def plot(results, path):
+    figure = Figure(figsize=(3.2 * len(results), 5), layout="constrained")
+    for column, (title, best) in zip(figure.subplots(2, len(results), squeeze=False).T, results.items()):
+        for index, (axes, unit) in enumerate(zip(column, ("steps", "seconds on one CPU thread"))):
+            for name, (_, curve) in best.items():
+                axes.plot(curve[:, index], curve[:, 2], ".-", label=name)
+            axes.set(
+                xlabel=unit, ylabel="held-out loss", xlim=(0, None), yscale="log" if title == "convnet" else "linear"
+            )
+            axes.grid(alpha=0.3)
+        column[0].set_title(title)
+        column[0].legend(frameon=False)
+    figure.savefig(path, dpi=100)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--loss", type=float, default=0.02)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--limit", type=int, default=400, help="steps after which a run is given up")
-    arguments, (training, _) = parser.parse_args(), digits.load()
-    if "RANK" in os.environ:
-        dist.init_process_group("gloo")
-    lines = [f"To a loss of {arguments.loss}, median of {arguments.seeds} seeds", "optimizer  best lr  steps  seconds"]
-    for name, rates in RATES.items():
-        medians = {}
-        for lr in rates:
-            runs = [run(name, lr, seed, *training, arguments.loss, arguments.limit) for seed in range(arguments.seeds)]
-            medians[lr] = [statistics.median(column) for column in zip(*runs)]
-        best = min(rates, key=lambda lr: medians[lr][0])
-        lines.append(f"{name:11}{best:<9}{medians[best][0]:<7}{medians[best][1]:.2f}")
-    if not dist.is_initialized() or dist.get_rank() == 0:
-        print("\n".join(lines))
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    parser.add_argument("--share", type=float, default=1.0, help="take only this share of the steps")
+    parser.add_argument("--plot", help="where to save the plot")
+    arguments, results = parser.parse_args(), {}
+    torch.set_num_threads(1)
+    print(f"Median of {arguments.seeds} seeds\ntask         optimizer  best lr  steps  held-out loss  seconds")
+    for title in arguments.tasks:
+        results[title] = compare(TASKS[title], arguments.seeds, arguments.share)
+        for name, (lr, curve) in results[title].items():
+            steps, seconds, loss = curve[-1].tolist()
+            print(f"{title:13}{name:11}{lr:<9}{steps:<7.0f}{loss:<15.4g}{seconds:.2f}", flush=True)
+    if arguments.plot:
+        plot(results, arguments.plot)
 
 
 if __name__ == "__main__":

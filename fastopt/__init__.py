@@ -7,6 +7,7 @@ from fastopt.first_order.adamw import AdamW
 from fastopt.first_order.lamb import FusedLAMB, Lamb, NvLamb
 from fastopt.first_order.radam import RAdam
 from fastopt.first_order.rangerlars import RangerLars
+from fastopt.kfac.optimizer import KFAC
 from fastopt.multi_task.gradvac import GradVac, GradVacAMP, PCGrad
 from fastopt.multi_task.metabalance import MetaBalance
 from fastopt.multi_task.surgery import GradientSurgery
@@ -19,6 +20,7 @@ from fastopt.timm_registry import register_with_timm
 __version__ = "0.1.0"
 
 __all__ = [
+    "KFAC",
     "AdamW",
     "DistributedSecondOrderOptimizer",
     "FusedLAMB",

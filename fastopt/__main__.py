@@ -50,10 +50,16 @@ def _second_order(model: nn.Module, backend: str) -> Step:
     return lambda losses: optimizer.step(lambda: torch.stack(losses()).sum().backward())
 
 
+def _kfac(model: nn.Module, backend: str) -> Step:
+    optimizer = fastopt.KFAC(model, lr=0.02, backend=backend)
+    return lambda losses: optimizer.step(lambda: torch.stack(losses()).sum().backward())
+
+
 OPTIMIZERS = {
     **{cls.__name__: _first_order(cls) for cls in registry.classes()},
     "MetaBalance": _metabalance,
     **{cls.__name__: _surgery(cls) for cls in (fastopt.GradVac, fastopt.PCGrad, fastopt.GradVacAMP, fastopt.UPGrad)},
+    "KFAC": _kfac,
     "SecondOrderOptimizer": _second_order,
 }
 

@@ -34,6 +34,7 @@ class Rule:
     prepare: Any  # (config, state) -> scalars, for each tensor. `state` has its counts, and a `Cell` for other scalars
     sweeps: tuple[Sweep, ...]
     variants: Mapping[str, tuple[Sweep, ...]] = field(default_factory=dict)  # where a group has that setting on
+    preconditions_after: int | None = None  # the sweep after which the step's preconditioners turn m into "direction"
 
 
 @functools.cache
@@ -60,8 +61,12 @@ def take_step(batch: Batch, algorithm: Algorithm, step: Step) -> Stages:
     table.once(_build_prepare, rule)(table.words, totals)
 
     table.copy_weights_in(batch)
-    for launch, add_up in table.once(_build_sweeps, rule, _variant(rule, batch, step.configs), bool(step.counters)):
+    sweeps = table.once(_build_sweeps, rule, _variant(rule, batch, step.configs), bool(step.counters))
+    for index, (launch, add_up) in enumerate(sweeps):
         launch(table.words, totals)
+        if index == rule.preconditions_after:
+            for place, row in batch.rows(having="direction"):
+                step.preconditioners[batch.indices[place]](row["exp_avg"], row["direction"])
         if add_up is not None:
             totals = add_up() if batch.mesh_sum is None else (yield OverShards(add_up()))
     table.copy_weights_out(batch)

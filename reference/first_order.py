@@ -35,6 +35,8 @@ def take_step(batch: Batch, algorithm: Algorithm, step: Step) -> Stages:
         _Update(algorithm, batch, place, row, configs[batch.groups[place]], counts[batch.groups[place]], factor, skip)
         for place, row in rows.items()
     ]
+    for update in updates if step.preconditioners else ():
+        update.precondition = step.preconditioners.get(batch.indices[update.place])
     while wanted := {update: squares for update in updates if (squares := update.attempt()) is not None}:
         sums = torch.cat([squares * batch.counted[update.place] for update, squares in wanted.items()])
         if batch.mesh_sum is not None:
@@ -81,6 +83,7 @@ class _Update:
     group_count: Any
     factor: Scalar
     skip: Tensor | bool
+    precondition: Any = None
     known: list[Tensor] = field(default_factory=list)  # the squared norms, at each place that takes some
 
     def attempt(self) -> Tensor | None:
@@ -89,7 +92,11 @@ class _Update:
         for first, piece in _pieces(self.batch, self.row):
             is_part = self.algorithm.needs_norms and (self.batch.mesh_sum is not None or piece is not self.row)
             may_undo = is_part or self.skip is not False
-            before = [(tensor, tensor.clone()) for name, tensor in piece.items() if may_undo and name != "grad"]
+            before = [
+                (tensor, tensor.clone())
+                for name, tensor in piece.items()
+                if may_undo and name not in self.batch.operand_names
+            ]
             parts.append(self._run_equations(piece, first, iter(self.known) if is_part else None))
             for tensor, old in before:
                 assign_if(parts[-1] is not None or self.skip, tensor, old.detach)
@@ -112,6 +119,7 @@ class _Update:
 
     def _state(self, row: Row, first: int) -> WorkingState:
         batch, state = self.batch, WorkingState(row, self.batch.slots)
+        state.precondition = self.precondition
         if self.group_count is not None:
             setattr(state, str(self.algorithm.group_counter), self.group_count)
         for slot in batch.slots:

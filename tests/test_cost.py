@@ -104,6 +104,18 @@ def test_a_second_order_update_is_few_launches_and_waits_only_to_invert(shape, p
     assert costs[3].launches <= 12 + per_layer * len(model)
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_kfac_update_is_six_launches_and_two_a_layer_and_waits_only_to_invert(layout):
+    model = nn.Sequential(*(nn.Conv2d(2, 2, 2) for _ in range(3))).to(DEVICE, memory_format=layout)
+    optimizer, costs = fastopt.KFAC(model, curvature_interval=2, inverse_interval=4, backend="triton"), []
+    for seed in range(5):
+        optimizer.zero_grad()
+        model(batch(seed, shape=(2, 4, 4))[0]).mean().backward()
+        costs.append(count(optimizer.step))
+    assert [cost.reads for cost in costs] == [1, 0, 0, 0, 1]
+    assert costs[3].launches == 6 + 2 * len(model)
+
+
 @needs_simulator
 @pytest.mark.parametrize(
     ("cls", "options", "dtype", "expected"),

@@ -39,10 +39,12 @@ def test_the_recommender_learns(monkeypatch, capsys):
     assert float(re.findall(r"loss ([\d.]+),", output)[-1]) < 0.55
 
 
-def test_kfac_takes_fewer_steps_than_sgd_on_two_ranks():
-    output = torchrun(2, "kfac", "--seeds", 1, "--loss", 0.5, "--limit", 20)
-    steps = {row.split()[0]: float(row.split()[2]) for row in output.splitlines()[-3:]}
-    assert steps["K-FAC"] < steps["SGD"]
+def test_kfac_ends_lower_than_adamw_in_a_quarter_of_the_steps(monkeypatch, capsys, tmp_path):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    arguments = f"--tasks autoencoder --seeds 1 --share 0.4 --plot {tmp_path / 'plot.png'}"
+    adamw, kfac = (float(row.split()[4]) for row in output_of("kfac", arguments, monkeypatch, capsys).splitlines()[2:])
+    assert kfac < adamw and (tmp_path / "plot.png").stat().st_size > 10_000
 
 
 def test_the_large_batch_comparison_makes_its_plot(monkeypatch, capsys, tmp_path):
@@ -77,3 +79,16 @@ def test_finetuning_lowers_a_tiny_gpt2s_loss(tmp_path):
     config = transformers.GPT2Config(vocab_size=16, n_positions=8, n_embd=16, n_layer=1, n_head=2)
     before, after = finetune(transformers.GPT2LMHeadModel(config), torch.arange(400) % 16, tmp_path, 8, length=8)
     assert after < before
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("trainer_on_one_gpu")
+def test_kfac_preconditions_every_projection_of_a_small_llama(tmp_path, capsys):
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("accelerate")
+    from examples.finetune_gpt2 import finetune
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=16, tie_word_embeddings=True, **sizes))
+    before, after = finetune(model, torch.arange(400) % 16, tmp_path, 12, length=8, optimizer="kfac")
+    assert after < before and "14 layers get K-FAC" in capsys.readouterr().out

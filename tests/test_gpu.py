@@ -219,12 +219,29 @@ def test_offloaded_totals_give_the_same_bits():
     assert_same(*runs)
 
 
+def test_kfac_and_upgrad_wait_only_to_invert():
+    optimizer, params = fastopt.KFAC(mlp(), curvature_interval=2, inverse_interval=4), parameters(SHAPES)
+    method, x = fastopt.UPGrad(params, 2), batch(0)[0]
+    for step in range(4):
+        with no_synchronisation() if step else contextlib.nullcontext():
+            optimizer.zero_grad()
+            optimizer.model(x).square().mean().backward()
+            optimizer.step()
+            method.backward(losses_for(params, [params, [-param.cos() for param in params]]))
+            method.merge()
+            shown = [method.last_merge.norms, method.last_merge.cosines, method.last_merge.weights]
+    assert all(each.is_cuda for each in shown) and optimizer.state[optimizer.model[0].weight]["has_inverses"]
+
+
 def one_step(cls, backend):
     model = mlp()
     params = list(model.parameters())
     if cls is fastopt.SecondOrderOptimizer:
         optimizer = build_second_order(model, **EVERYTHING, backend=backend)
         optimizer.step(closure_for(optimizer, *batch(0)))
+    elif cls is fastopt.KFAC:
+        optimizer = cls(model, backend=backend)
+        optimizer.step(lambda: model(batch(0)[0]).square().mean().backward())
     elif cls in ALGORITHMS:
         train(optimizer := cls(params, backend=backend), params, 1)
     else:
@@ -236,7 +253,13 @@ def one_step(cls, backend):
 
 @pytest.mark.parametrize(
     ("cls", "last_kernel"),
-    [(fastopt.Lamb, "lamb_step"), (fastopt.MetaBalance, "_combine"), (fastopt.SecondOrderOptimizer, "chain_rescale")],
+    [
+        (fastopt.Lamb, "lamb_step"),
+        (fastopt.MetaBalance, "_combine"),
+        (fastopt.GradientSurgery, "_combine"),
+        (fastopt.KFAC, "kfac_step"),
+        (fastopt.SecondOrderOptimizer, "chain_rescale"),
+    ],
 )
 def test_a_t4_tries_the_kernels_and_falls_back_before_any_write(cls, last_kernel, monkeypatch, launches):
     from fastopt.kernels import runtime

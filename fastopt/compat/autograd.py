@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -138,3 +138,18 @@ def current_backward_pass() -> int | None:
 def is_transforming() -> bool:
     """Whether this runs under `torch.func` or in forward mode."""
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def is_inside_a_function() -> bool:
+    """Whether this runs in a custom function's `forward`, as a reentrant checkpoint's first pass does."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def fate_of_gradient(param: Tensor) -> Literal["accumulated", "returned", "not needed"]:
+    """What the backward pass that is under way does with this parameter's gradient."""
+    if torch.autograd._is_checkpoint_valid():  # it was not told which gradients to work out
+        return "accumulated"
+    try:
+        return "accumulated" if torch._C._will_engine_execute_node(get_gradient_edge(param).node) else "not needed"
+    except RuntimeError:  # its answer for one of `autograd.grad`'s inputs
+        return "returned"

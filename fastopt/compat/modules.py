@@ -1,5 +1,9 @@
 """Private parts of `torch.nn`'s modules."""
 
+import weakref
+from collections import OrderedDict
+from typing import Any
+
 from torch import nn
 
 
@@ -7,7 +11,7 @@ def is_batch_norm(module: nn.Module | None) -> bool:
     return isinstance(module, nn.modules.batchnorm._BatchNorm)
 
 
-def padding_of(convolution: nn.Conv2d) -> list[int]:
+def padding_of(convolution: Any) -> list[int]:
     """As `F.pad` takes it, with "same" spelled out."""
     return convolution._reversed_padding_repeated_twice
 
@@ -15,3 +19,19 @@ def padding_of(convolution: nn.Conv2d) -> list[int]:
 def is_constructed(module: nn.Module) -> bool:
     """False until `nn.Module.__init__` has run, before which it cannot be asked for its children."""
     return "_modules" in vars(module)
+
+
+def hide_forward_hooks(module: nn.Module, cls: type) -> None:
+    """Leave hooks of that class out of copies and pickles of the module, and out of what TorchScript compiles.
+
+    Handles refer to this very dict, so it gets the methods itself. Calling the module reads its `items()`.
+    """
+    hooks = weakref.ref(module._forward_hooks)
+
+    def others() -> list[tuple[int, Any]]:
+        return [(key, hook) for key, hook in (hooks() or {}).items() if not isinstance(hook, cls)]
+
+    vars(module._forward_hooks).update(
+        __reduce_ex__=lambda protocol: (OrderedDict, (), None, None, iter(others())),
+        values=lambda: [hook for _, hook in others()],
+    )

@@ -1,11 +1,13 @@
-"""The checkpoint hooks of `torch.optim.Optimizer`, for classes that save and load in their own way."""
+"""The hooks of `torch.optim.Optimizer`, for classes that step, save and load in their own way."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from torch.optim import Optimizer
 
 StateDict = dict[str, Any]
+Step = TypeVar("Step")
 
 
 def save_with_hooks(optimizer: Optimizer, save: Callable[[], StateDict]) -> StateDict:
@@ -30,3 +32,21 @@ def load_with_hooks(optimizer: Optimizer, state_dict: StateDict, load: Callable[
 def attributes_to_copy(optimizer: Optimizer) -> dict[str, Any]:
     """As in torch.optim, hooks and a scheduler's patch of `step` stay behind."""
     return {key: value for key, value in vars(optimizer).items() if not key.startswith("_optimizer_") and key != "step"}
+
+
+def then(finish: Callable[[Any], None]) -> Callable[[Step], Step]:
+    """For `step`: call `finish(optimizer)` after the step hooks too, and only if nothing has raised."""
+
+    def decorate(step: Any) -> Any:
+        with_hooks = Optimizer.profile_hook_step(step)
+
+        @functools.wraps(step)
+        def whole(self: Any, *args: Any, **kwargs: Any) -> Any:
+            result = with_hooks(self, *args, **kwargs)
+            finish(self)
+            return result
+
+        whole.hooked = True  # type: ignore[attr-defined]
+        return whole
+
+    return decorate

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 is_zero_without_memory = Tensor._is_zerotensor  # as the gradient of sgn() is
 add_each, add_each_, divide_each = torch._foreach_add, torch._foreach_add_, torch._foreach_div
@@ -23,3 +23,7 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 def map_tensors(function: Callable[[Tensor], Tensor], nested: Any) -> Any:
     return tree_map_only(Tensor, function, nested)
+
+
+def tensors_in(nested: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]

@@ -14,6 +14,7 @@ from fastopt.core.strides import dense_strides, lies_like
 from fastopt.core.watch import Form, Watch
 
 Row = dict[str, Any]  # one parameter's tensors, by column
+WORKING = "working"  # in `dtype_like`, the parameter's working dtype
 
 
 class Operands(NamedTuple):

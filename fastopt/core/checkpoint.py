@@ -32,6 +32,7 @@ _MARKS = (
     _Mark("grad_averaging", "LAMB"),
     _Mark("step_counter", "RangerLars"),
     _Mark("relax_factor", "MetaBalance"),
+    _Mark("factor_decay", "KFAC"),
     _Mark("grad_ema_decay", "SecondOrderOptimizer"),
 )
 _STATE_MARKS = {"exp_avg_sq", "exp_avg_sq_codes", "exp_inf"}  # likewise, for Adam's relatives and Adamax

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fastopt.core import backends, sharding
-from fastopt.core.batch import Batch, Operands, Signature, is_plain, picker
-from fastopt.core.declarations import Slot
+from fastopt.core.batch import WORKING, Batch, Operands, Signature, is_plain, picker
+from fastopt.core.declarations import Slot, working_dtype
 from fastopt.core.strides import bytes_spanned
 from fastopt.kernels import cuda
 
@@ -21,7 +21,7 @@ States = Mapping[Tensor, dict[str, Any]]
 def signature_of(operands: Operands, index: int, slots: Sequence[Slot], stochastic: bool) -> Signature:
     """Of a parameter that has operands at this step."""
     param, own, like = operands.params[index], operands.of(index), operands.dtype_like
-    found = {like.get(name, name): tensor.dtype for name, tensor in own.items()}
+    found = {WORKING: working_dtype(param.dtype)} | {like.get(name, name): each.dtype for name, each in own.items()}
     dtypes = (("weight", param.dtype), *((name, found[like.get(name, name)]) for name in operands.columns))
     plain = all(is_plain(sharding.local(tensor)) for tensor in (param, *own.values()))
     return Signature(param.device, dtypes, tuple(slots), plain, sharding.mesh_of(param), stochastic)

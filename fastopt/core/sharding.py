@@ -2,13 +2,18 @@
 
 import math
 import sys
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from fastopt.compat.dtensor import shard_offsets
+
+BUCKET_ELEMENTS = 1 << 24
+Item = TypeVar("Item")
 
 
 def is_distributed() -> bool:
@@ -131,3 +136,39 @@ class GroupHandle:
 
     def __deepcopy__(self, memo: dict) -> "GroupHandle":
         return self
+
+
+class DataParallelGroup:
+    """The ranks that a `process_group=` argument stands for: a group, None for the default one, or False for none."""
+
+    def __init__(self, process_group: Any = None) -> None:
+        self._is_named = process_group is not None
+        self._handle = None if process_group is False else GroupHandle(process_group)
+
+    @property
+    def group(self) -> Any:
+        return self._handle and self._handle.group
+
+    @property
+    def averages(self) -> bool:
+        return self._handle is not None and is_distributed() and dist.get_world_size(self.group) > 1
+
+    def check_wrapper(self, ddp: Any) -> None:
+        if not self._is_named and ddp.process_group.size() != dist.get_world_size():
+            raise RuntimeError("DDP averages over only some of the ranks. Pass its group as process_group=.")
+
+
+def buckets(
+    items: Iterable[Item], facts: Callable[[Item], tuple[torch.device, torch.dtype, int]]
+) -> Iterator[list[Item]]:
+    """The items of each message. `facts` gives an item's device, dtype and number of elements."""
+    waiting: dict[tuple, list[Item]] = {}
+    sizes: Counter[tuple] = Counter()
+    for item in items:
+        device, dtype, size = facts(item)
+        waiting.setdefault((device, dtype), []).append(item)
+        sizes[device, dtype] += size
+        if sizes[device, dtype] >= BUCKET_ELEMENTS:
+            del sizes[device, dtype]
+            yield waiting.pop((device, dtype))
+    yield from waiting.values()

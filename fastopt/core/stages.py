@@ -1,6 +1,6 @@
 """What a first-order class hands to either backend for one step, and what a backend asks back."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -15,7 +15,7 @@ class Clipping(NamedTuple):
 
 
 class Step(NamedTuple):
-    """Its tensors are on the batch's device."""
+    """When a backend gets it, its tensors are on the batch's device."""
 
     configs: list[Any]  # for each group
     counters: list[Tensor]  # each group's count before this step; empty if the algorithm has none
@@ -23,6 +23,7 @@ class Step(NamedTuple):
     grad_scale: Tensor | None
     found_inf: Tensor | None
     clipping: Clipping | None
+    preconditioners: Mapping[int, Callable[[Tensor, Tensor], Tensor]] = {}  # (m, out), by the parameter's place
 
 
 class OverAllTensors(NamedTuple):

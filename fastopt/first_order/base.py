@@ -1,23 +1,21 @@
-"""The step that every first-order class shares: closures, loss scaling, counters and the sums between batches."""
+"""The step that every first-order class shares: its settings, closures and formats."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from operator import attrgetter
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import increment_version
 
 from fastopt.compat import callers
 from fastopt.compat.dynamo import never_compiled
 from fastopt.compat.grad_scaler import leave_scaling_to, scale_and_overflow
-from fastopt.core import backends, checks, config, formats, sharding
+from fastopt.core import checks, config, driver, formats
 from fastopt.core.batch import Batch, Operands
 from fastopt.core.declarations import STEP, Algorithm, Slot
 from fastopt.core.optimizer import Group, Optimizer
 from fastopt.core.plan import Plan
-from fastopt.core.stages import Clipping, OverAllTensors, Stages, Step
+from fastopt.core.stages import Clipping, Step
 from fastopt.core.state import has_form
 from fastopt.first_order import conversion, float32_weights
 
@@ -138,49 +136,6 @@ class FirstOrderOptimizer(Optimizer):
         switches = [bool(group[key]) for key in self._switches for group in self.param_groups]
         moments = [group.get("moments", self.moments) for group in self.param_groups]
         with torch.no_grad(), self._planned(operands, switches, moments) as plan:
-            clipping = self._clipping(plan, configs)
-            plan.try_kernels(self.backend, lambda batch: _run_alone(self._stages(plan, batch, configs, clipping)))
-            self._run(plan, {batch: self._stages(plan, batch, configs, clipping) for batch in plan.batches})
-            for batch in plan.batches:
-                increment_version(batch.having("grad", batch.params))
-
-    def _stages(self, plan: Plan, batch: Batch, configs: list[Any], clipping: Clipping | None) -> Stages:
-        device, advances, (grad_scale, found_inf) = batch.device, plan.advances[batch], scale_and_overflow(self)
-        counters = plan.counters if all(advances) else [counter.to(device) for counter in plan.counters]
-        scaling = _float_on(device, grad_scale), _float_on(device, found_inf)
-        step = Step(config.with_rates_on(device, configs), counters, advances, *scaling, clipping)
-        return backends.module(batch.backend, "first_order").take_step(batch, self._algorithm, step)
-
-    def _run(self, plan: Plan, stages: dict[Batch, Stages]) -> None:
-        """Take all batches through their stages together, answering what they ask for in between."""
-        answers: dict[Batch, Any] = dict.fromkeys(stages)
-        while True:
-            requests = {}
-            for batch, answer in answers.items():
-                try:
-                    requests[batch] = stages[batch].send(answer)
-                except StopIteration:
-                    continue
-            if not requests:
-                return
-            values = {batch: request.values for batch, request in requests.items()}
-            if any(isinstance(request, OverAllTensors) for request in requests.values()):
-                total = self._sum_over_all(plan, values)
-                answers = {batch: total if total is value else total.to(value) for batch, value in values.items()}
-            else:
-                answers = plan.sum_over_shards(values)
-
-
-def _run_alone(stages: Stages) -> None:
-    with suppress(StopIteration):
-        request = next(stages)
-        while True:
-            request = stages.send(request.values)
-
-
-def _float_on(device: torch.device, value: Any) -> Tensor | None:
-    if value is None:
-        return None
-    if not isinstance(value, Tensor):
-        return torch.full((), value, dtype=torch.float32, device=device) if value else None
-    return sharding.local(value).to(device, torch.float32).reshape(())
+            step = Step(configs, [], [], *scale_and_overflow(self), self._clipping(plan, configs))
+            driver.rehearse(plan, self._algorithm, step, self.backend)
+            driver.run(plan, self._algorithm, step, self._sum_over_all)

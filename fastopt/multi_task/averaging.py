@@ -14,8 +14,6 @@ from fastopt.multi_task import sparse
 from fastopt.multi_task.replicas import Replicas
 from fastopt.multi_task.totals import Entry, Totals
 
-BUCKET_ELEMENTS = 1 << 24
-
 
 class _Holding(NamedTuple):
     """What a rank has for one parameter. The maximum of each field over the ranks describes their mean."""
@@ -48,17 +46,13 @@ def average(totals: Totals, tasks: int, managed: Sequence[Tensor], replicas: Rep
         else:
             continue
         totals.entries[id(entry.param)] = entry
-    buckets: dict[tuple, list[tuple[Entry, int]]] = {}
-    sizes: dict[tuple, int] = {}
-    for entry, task in dense:
-        key = (entry.param.device, working_dtype(entry.param.dtype))
-        buckets.setdefault(key, []).append((entry, task))
-        sizes[key] = sizes.get(key, 0) + entry.param.numel()
-        if sizes[key] >= BUCKET_ELEMENTS:
-            _average_bucket(buckets.pop(key), *key, group)
-            del sizes[key]
-    for key, bucket in buckets.items():
-        _average_bucket(bucket, *key, group)
+    for bucket in sharding.buckets(dense, _facts):
+        _average_bucket(bucket, *_facts(bucket[0])[:2], group)
+
+
+def _facts(total: tuple[Entry, int]) -> tuple[torch.device, torch.dtype, int]:
+    param = total[0].param
+    return param.device, working_dtype(param.dtype), param.numel()
 
 
 def _agree(

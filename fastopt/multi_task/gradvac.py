@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from fastopt.core import backends, checks
 from fastopt.core.batch import Batch
+from fastopt.core.forwarding import forwarded
 from fastopt.core.merge import Merge
 from fastopt.multi_task.tasks import Losses
 from fastopt.multi_task.weighting import Weighting
-from fastopt.multi_task.wrapper import Wrapped, Wrapper, forwarded
+from fastopt.multi_task.wrapper import Wrapped, Wrapper
 from fastopt.reference.gradvac import Vaccine
 
 

@@ -86,7 +86,9 @@ class Merger(Optimizer):
         return self.param_groups if self._tasks and self._slots(self.defaults) else []
 
     def add_param_group(self, param_group: Group) -> None:
-        super().add_param_group(_GroupWithoutRate(param_group) if isinstance(param_group, dict) else param_group)
+        super().add_param_group(param_group)  # which leaves a list, not a spent generator, in the caller's dict
+        if "lr" not in param_group:
+            self.param_groups[-1] = _GroupWithoutRate(param_group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the tasks' totals as well as `.grad`."""
@@ -200,6 +202,7 @@ class Merger(Optimizer):
             self._gather(tasks, managed.params)
             absent, mean = ~totals.given & ((1 << tasks.number) - 1), weighting.reduction == "mean"
             vectors = managed.vector_count + 1
+            self.last_merge = None
             if totals.entries:
                 self._write(
                     managed, Merge(tasks.number, vectors, not weighting.by_norms, configs, mean, absent, totals.scale)

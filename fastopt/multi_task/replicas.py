@@ -15,7 +15,7 @@ from fastopt.multi_task.search import Search
 from fastopt.multi_task.tasks import Tasks
 
 
-class Replicas:
+class Replicas(sharding.DataParallelGroup):
     """The ranks to average over, and the model that each of them has a copy of."""
 
     def __init__(self, process_group: Any = None, model: nn.Module | None = None) -> None:
@@ -24,8 +24,7 @@ class Replicas:
                 f"model= takes an nn.Module, not a {type(model).__name__}. Put several in an nn.ModuleList."
             )
         self.model = model
-        self._is_named = process_group is not None
-        self._handle = None if process_group is False else sharding.GroupHandle(process_group)
+        super().__init__(process_group)
         self._search = Search()
         self.sharded: list[tuple[Tensor, Tensor | None]] = []  # as `fsdp.parameters` lists them
         self._has_compared_tasks = False
@@ -35,14 +34,6 @@ class Replicas:
     def __reduce__(self) -> tuple:
         kept = {"model": self.model, "_is_named": self._is_named, "_handle": self._handle}
         return Replicas, (), kept  # a copy searches, and agrees with other ranks, anew
-
-    @property
-    def group(self) -> Any:
-        return self._handle and self._handle.group
-
-    @property
-    def averages(self) -> bool:
-        return self._handle is not None and sharding.is_distributed() and dist.get_world_size(self.group) > 1
 
     def need_whole_passes(self, managed: Sequence[Tensor], graph: autograd.Survey) -> bool:
         """Whether `autograd.grad` would miss gradients here. Raises where a backward pass would be wrong too."""
@@ -72,8 +63,7 @@ class Replicas:
                 "Reentrant checkpointing needs a backward pass per task, whose gradients DDP would mix. Use "
                 "use_reentrant=False, or run the forward pass under model.no_sync(); merge() does the averaging."
             )
-        if not self._is_named and wrapper.process_group.size() != dist.get_world_size():
-            raise RuntimeError("DDP averages over only some of the ranks. Pass its group as process_group=.")
+        self.check_wrapper(wrapper)
 
     def groups_of(self, params: Sequence[Tensor]) -> list[Any]:
         """The process groups that together span all ranks which merge these parameters as one."""

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from fastopt.core.batch import Batch
+from fastopt.core.forwarding import forwarded
 from fastopt.core.merge import Merge
 from fastopt.multi_task.weighting import Weighting
-from fastopt.multi_task.wrapper import Wrapped, Wrapper, forwarded
+from fastopt.multi_task.wrapper import Wrapped, Wrapper
 
 
 class _Foreign(Weighting):
@@ -65,15 +66,19 @@ class _Foreign(Weighting):
         return None
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        if saved.get("weighting"):
+        if "weighting" in saved:
             self._load_into(self.function, saved)
 
     def _load_into(self, function: Any, saved: dict[str, Any]) -> None:
         state = dict(saved["weighting"])
-        if state.keys() - function.state_dict().keys():  # TorchJD's make their buffers at the first call
+        # TorchJD's make their buffers at the first call, and drop them in `reset`.
+        if function.state_dict().keys() - state.keys() and hasattr(function, "reset"):
+            function.reset()
+        if state.keys() - function.state_dict().keys():
             with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
                 function(torch.eye(self._tasks, dtype=torch.float64, device=self._device))
-        function.load_state_dict(state)
+        if state or function.state_dict():
+            function.load_state_dict(state)
 
 
 class GradientSurgery(Wrapper):

@@ -41,8 +41,11 @@ class Tasks(NamedTuple):
             return self.names.index(key)
         if isinstance(key, Integral) and not isinstance(key, bool) and 0 <= int(key) < self.number:
             return int(key)
-        known = f"{', '.join(map(repr, self.names))}, or" if self.names else "not named, as num_tasks is a number. Use"
-        raise ValueError(f"There is no task {key!r}. The tasks are {known} the indices 0 to {self.number - 1}.")
+        known = f"{', '.join(map(repr, self.names))}, with" if self.names else "not named, and have"
+        raise ValueError(
+            f"There is no task {key!r}. The tasks are {known} the indices 0 to {self.number - 1}. To have others, pass "
+            "all their names as num_tasks."
+        )
 
     def given(self, listed: dict[Any, Tensor | None]) -> dict[int, Tensor]:
         """The losses by their tasks' indices, in order, without those that are None."""

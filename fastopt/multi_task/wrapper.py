@@ -1,6 +1,7 @@
 """The wrapper: it merges, then steps the optimizer in it and the scaler, and saves all three as one checkpoint."""
 
 from collections.abc import Callable, Iterable
+from operator import or_
 from typing import Any, ClassVar
 
 import torch
@@ -11,18 +12,12 @@ from fastopt.compat import grad_scaler
 from fastopt.compat.dynamo import never_compiled
 from fastopt.compat.optimizer import attributes_to_copy, load_with_hooks, save_with_hooks
 from fastopt.core import checkpoint
+from fastopt.core.forwarding import forwarded
 from fastopt.multi_task.merger import Merger
 from fastopt.multi_task.tasks import Losses, Tasks
 from fastopt.multi_task.weighting import Weighting
 
 Wrapped = torch.optim.Optimizer | ParamsT
-
-
-def forwarded(part: str, name: str) -> Any:
-    """An attribute that is really that of a part of the object."""
-    return property(
-        lambda self: getattr(getattr(self, part), name), lambda self, new: setattr(getattr(self, part), name, new)
-    )
 
 
 class Wrapper(torch.optim.Optimizer):
@@ -146,6 +141,8 @@ class Wrapper(torch.optim.Optimizer):
             raise checkpoint.refuse(name, problem)
         checkpoint.check_groups(name, self.param_groups, inner)
         checkpoint.check_shapes(name, self.param_groups, inner)
+        # torch.optim would drop a setting that the checkpoint lacks, as one saved without an optimizer does.
+        inner = inner | {"param_groups": list(map(or_, self.param_groups, inner["param_groups"]))}
         own = checkpoint.detached_copy(own)
         self._inner.load_state_dict(checkpoint.detached_copy(inner))  # torch.optim's would share memory
         if self.scaler is not None and own.get("scaler"):

@@ -1,23 +1,14 @@
 """One parameter group's running curvature and preconditioner."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastopt.core.declarations import working_dtype
 from fastopt.second_order.layers import Kind
-from fastopt.second_order.shapes import Roles, Shape
-
-
-class Running(NamedTuple):
-    """The running curvature. It is replaced, never written, so that an update can still be dropped."""
-
-    averages: list[Tensor]
-    maxima: list[Tensor] | None
-    started: Tensor  # whether a finite batch has entered; on the device, so that blending needs no wait
-    l2_reg: float
+from fastopt.second_order.shapes import Roles, Running, Shape
 
 
 @dataclass(eq=False)
@@ -29,32 +20,46 @@ class Block:
     shape: Shape | None = None
     roles: Roles = field(default_factory=dict)
     running: Running | None = None
-    inverse: list[Tensor] | None = None  # for Diag, the divisors
+    inverse: list[Tensor] | None = None  # as its shape keeps P
+    _form: list[tuple] = field(default_factory=list)  # of the parameters, when they were last followed
 
     @property
-    def is_matrix(self) -> bool:
-        return self.shape is not None and self.shape.is_matrix
+    def keeps_maxima(self) -> bool:
+        return self.shape is not None and self.shape.keeps_maxima
 
-    def follow(self, params: list[Tensor]) -> None:
-        """Keep up with parameters that were frozen, thawed, swapped, moved or cast."""
-        if self.shape is None:
-            return
-        roles = {name: param for name, param in zip(self.names, params) if param.requires_grad}
-        if not roles:
-            return
+    def roles_of(self, params: list[Tensor], chosen: list[bool] | None = None) -> Roles:
+        """Those that are trainable, unless others are `chosen`."""
+        assert self.kind is not None
+        flags = [param.requires_grad for param in params] if chosen is None else chosen
+        return {name: self.kind.oriented(p.detach()) for name, p, flag in zip(self.names, params, flags) if flag}
+
+    def follow(self, params: list[Tensor]) -> bool:
+        """Keep up with parameters that were frozen, thawed, swapped, moved or cast. Says if it has started afresh."""
+        form = [(p.requires_grad, p.shape, p.dtype, p.device, p.data_ptr()) for p in params]
+        if self.shape is None or form == self._form or not (roles := self.roles_of(params)):
+            return False
         if (size := sum(map(Tensor.numel, roles.values()))) > self.shape.max_elements:
             raise ValueError(
                 f"The full curvature of layer {self.name!r} would span {size:,} parameters, and the limit is "
                 f"{self.shape.max_elements:,}. Give {type(self.module).__name__!r} the shape 'Kron' or 'Diag' in "
                 "curv_shapes."
             )
-        if roles.keys() != self.roles.keys():
-            self.running = self.inverse = None
-        self.roles = roles
-        first = next(iter(roles.values()))
-        form = (first.device, working_dtype(first.dtype))
-        if self.running and (self.running.averages[0].device, self.running.averages[0].dtype) != form:
+        is_new = not self.is_for(roles)
+        self.roles, self._form = roles, form
+        if is_new:
+            self.forget()
+        elif self.running and not _is_like(self.running.averages[0], next(iter(roles.values()))):
             self.running, self.inverse = self.read(self.saved())
+        return is_new
+
+    def is_for(self, roles: Roles) -> bool:
+        return _shapes(roles) == _shapes(self.roles)
+
+    def restore(self, roles: Roles, running: Running | None, inverse: list[Tensor] | None) -> None:
+        self.roles, self.running, self.inverse, self._form = roles, running, inverse, []
+
+    def forget(self) -> None:
+        self.running = self.inverse = None
 
     def zeros(self) -> list[Tensor]:
         assert self.shape is not None
@@ -68,7 +73,7 @@ class Block:
         weight = torch.where(old.started, beta, torch.ones_like(finite, dtype=statistics[0].dtype)) * finite
         averages = [average.lerp(new.nan_to_num(0, 0, 0), weight) for average, new in zip(old.averages, statistics)]
         maxima = old.maxima
-        if group["use_max_ema"] and not self.is_matrix:
+        if group["use_max_ema"] and self.keeps_maxima:
             maxima = list(map(torch.maximum, maxima or averages, averages))
         return Running(averages, maxima, old.started | finite, beta * l2_reg + (1 - beta) * old.l2_reg)
 
@@ -84,12 +89,12 @@ class Block:
             "average": by_index(running.averages),
             "inverse": by_index(self.inverse or self.zeros()),
         }
-        return saved if self.is_matrix else saved | {"maximum": by_index(running.maxima or self.zeros())}
+        return saved | {"maximum": by_index(running.maxima or self.zeros())} if self.keeps_maxima else saved
 
     def read(self, saved: dict[str, Any]) -> tuple[Running | None, list[Tensor] | None]:
         """Copies of what `saved` holds. Raises `ValueError` if that is of another shape."""
         averages, inverse = fitted(saved["average"], self.zeros()), fitted(saved["inverse"], self.zeros())
-        if ("maximum" in saved) == self.is_matrix:
+        if ("maximum" in saved) != self.keeps_maxima:
             raise ValueError("the curvature has another shape")
         maxima = fitted(saved["maximum"], self.zeros()) if "maximum" in saved else None
         started = saved["started"].to(averages[0].device, torch.bool, copy=True)
@@ -97,11 +102,12 @@ class Block:
         return running if saved["has_average"] else None, inverse if saved["has_inverse"] else None
 
 
-def divisors(running: Running, group: dict[str, Any]) -> list[Tensor]:
-    """Diag's V + λ. Where that is zero there is no curvature to go by, and P is the identity."""
-    values = running.maxima if group["use_max_ema"] and running.maxima else running.averages
-    damped = [(v.sqrt() if group["use_sqrt_ema"] else v) + (float(group["damping"]) + running.l2_reg) for v in values]
-    return [divisor.masked_fill_(divisor == 0, 1) for divisor in damped]
+def _is_like(statistic: Tensor, param: Tensor) -> bool:
+    return (statistic.device, statistic.dtype) == (param.device, working_dtype(param.dtype))
+
+
+def _shapes(roles: Roles) -> dict[str, torch.Size]:
+    return {name: role.shape for name, role in roles.items()}
 
 
 def by_index(tensors: list[Tensor]) -> dict[str, Tensor]:

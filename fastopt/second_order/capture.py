@@ -1,82 +1,42 @@
-"""Capturing each layer's input and its output's gradient, in the passes that are backpropagated."""
+"""Turning the signals of one batch into each block's statistics."""
 
-import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastopt.compat import autograd, ddp, grad_scaler
-from fastopt.compat.dynamo import never_compiled
-from fastopt.core import gradients, sharding
+from fastopt.compat import autograd, grad_scaler
+from fastopt.compat.precision import full_precision
+from fastopt.core import gradients
 from fastopt.core.declarations import working_dtype
-from fastopt.second_order import layers
+from fastopt.second_order import layers, samples, taps
 from fastopt.second_order.block import Block
-from fastopt.second_order.shapes import Call, Roles
+from fastopt.second_order.shapes import Roles
+from fastopt.second_order.signals import Call
+
+_ALTERED = (
+    "Layer {!r} does not compute what its base class does, which its curvature assumes. Name it in skip_layers if the "
+    "difference matters."
+)
+_UNCERTAIN = (
+    "Layer {!r} was given an input of the shape {}, in which the batch's {} samples cannot be told apart for certain, "
+    "so its curvature is approximate. Put the samples on its first axis, name it in skip_layers, or use fastopt.KFAC."
+)
+_ACCUMULATED = (
+    "Several backward passes were summed in .grad, but the curvature is of the last one's loss alone, which must be an "
+    "undivided mean. Add the losses first, or accumulate with acc_steps and step(closure)."
+)
 
 
-def full_precision(device: torch.device) -> AbstractContextManager:
-    return torch.autocast(device.type, enabled=False) if torch.amp.is_autocast_available(device.type) else nullcontext()
-
-
-@dataclass(eq=False)
-class _Site:
-    """One call of a layer in a forward pass."""
-
-    recorder: "weakref.ref[Recorder]"
-    block: Block
+class _Site(taps.Site):
     batch: int
+    forward: samples.Forward
+    sizes: tuple[int, ...]  # of the axes that could be the batch's
+    is_transposed: bool
     training: bool
-
-
-class _Tap(torch.autograd.Function):
-    """Passes a layer's output on, and shows its gradient to the recorder.
-
-    Unlike a module's or a tensor's backward hook, it survives an in-place activation, and autograd frees
-    or recomputes the input that it saves. Differentiating for `anchor` runs every tap and no weight's gradient.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, output: Tensor, x: Tensor, anchor: Tensor, site: _Site) -> Tensor:
-        ctx.site = site
-        ctx.save_for_backward(x)
-        ctx.set_materialize_grads(False)
-        return output.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple:  # type: ignore[override]
-        recorder = ctx.site.recorder()
-        if recorder is not None and recorder.listening and grad is not None:
-            recorder.record(ctx.site, ctx.saved_tensors[0], grad.detach())
-        return grad, None, None, None
-
-
-class _Hook:
-    """A forward hook that keeps no optimizer alive, and does nothing in a copy of the model."""
-
-    def __init__(self, recorder: "Recorder | None" = None, index: int = 0) -> None:
-        self.recorder, self.index = recorder and weakref.ref(recorder), index
-
-    def __reduce__(self) -> tuple:
-        return type(self), ()
-
-    def __call__(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> Any:
-        recorder = self.recorder() if self.recorder else None
-        if recorder is None or not recorder.active:
-            return None
-        return recorder.tap(self.index, module, args[0] if args else next(iter(kwargs.values())), output)
-
-
-class _ModelHook(_Hook):
-    """Notices DDP around the model, even if the layers with curvature are called outside its forward pass."""
-
-    def __call__(self, *_: Any) -> None:  # type: ignore[override]
-        if not torch.compiler.is_compiling() and self.recorder and (recorder := self.recorder()) is not None:
-            recorder.note_ddp()
 
 
 @dataclass
@@ -85,6 +45,7 @@ class _Tally:
 
     batch: int
     backward: int | None  # autograd's number for the pass
+    accumulates: bool
     roles: Roles
     statistics: list[Tensor] | None = None
     waiting: list[Call] = field(default_factory=list)
@@ -92,81 +53,87 @@ class _Tally:
     finished: bool = False
 
 
-class Recorder:
+class Recorder(taps.Listener):
     """Turns the passes through a model into one batch's statistics for each block."""
 
     def __init__(self, blocks: Sequence[Block], model: nn.Module, scaler: Any, ordinary: bool) -> None:
         """`ordinary`: whether the user's own backward pass defines the curvature, or only `run_passes`."""
-        self.blocks, self.scaler = [block for block in blocks if block.shape is not None], scaler
-        self.listening = self.ordinary = ordinary
-        self.active = True
-        self.passes_run = False
-        self.ddp_wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # those that the model has run inside
-        self._model = model
-        self._anchor = torch.zeros((), device="cpu", requires_grad=True)
+        super().__init__()
+        self.scaler, self.passes_run = scaler, False
+        self.differentiated: set[Block] = set()  # whose gradient has a part that their signals do not show
+        self._model, self._ordinary, self._is_running_passes = model, ordinary, False
+        self._time_first, self._may_be_time_first = samples.time_first_layers(model), samples.may_be_time_first(model)
         self._tallies: dict[Block, _Tally] = {}
         self._batch, self._backpropagated = 0, False
+        self._forward = self._last_forward = samples.Forward()
         self._calls: Counter[Block] = Counter()
         self._sizes: set[int] = set()
-        self.accumulated = False  # whether `.grad` sums several batches, of which only the last is captured
+        self._accumulated = False  # whether `.grad` sums several batches, of which only the last is captured
         self._in_grad: set[Block] = set()
-        self.altered: list[str] = []  # subclasses that compute something else
+        self._remarks: dict[tuple[Block, str], str] = {}  # one of each kind for a layer
         self._compared: set[Block] = set()
         self._weights: Tensor | None = None
-        handles = [
-            block.module.register_forward_hook(_Hook(self, index), prepend=True, with_kwargs=True)
-            for index, block in enumerate(self.blocks)
-            if block.module is not None
-        ]
-        if sharding.is_distributed() and not isinstance(model, torch.jit.ScriptModule):
-            handles.append(model.register_forward_hook(_ModelHook(self)))
-        self.close = weakref.finalize(self, _remove, handles)
+        self._samples: int | None = None
+        self.attach([block for block in blocks if block.shape is not None], model)
+
+    def warnings(self) -> list[str]:
+        return [*self._remarks.values(), *[_ACCUMULATED] * self._accumulated]
 
     def reset(self) -> None:
-        self._tallies, self.passes_run = {}, False
+        self._tallies, self.passes_run, self.differentiated = {}, False, set()
         self._next_batch()
 
     def forget_gradients(self) -> None:
-        self.accumulated, self._in_grad = False, set()
-
-    def note_ddp(self) -> None:
-        if (wrapper := ddp.running()) is not None:
-            self.ddp_wrappers.add(wrapper)
+        self._accumulated, self._in_grad = False, set()
 
     def _next_batch(self) -> None:
         self._batch, self._backpropagated, self._calls, self._sizes = self._batch + 1, False, Counter(), set()
+        self._forward = samples.Forward()
 
-    @never_compiled
-    def tap(self, index: int, module: nn.Module, x: Tensor, output: Any) -> Tensor | None:
-        block = self.blocks[index]
-        if module is not block.module or block.kind is None:
-            raise RuntimeError("A replica of the model was called, as under nn.DataParallel. Use torchrun instead.")
-        roles = [getattr(module, name) for name in block.names]
-        if not any(param.requires_grad for param in roles):
+    def note_model(self, inputs: Any, output: Any) -> None:
+        super().note_model(inputs, output)
+        self._forward.note_model(inputs, output)
+        self._forward = samples.Forward()
+
+    def note_derivative(self, site: _Site) -> None:
+        if self._ordinary:
+            self.differentiated.add(site.layer)
+
+    def site_for(self, block: Block, x: Tensor, output: Any) -> _Site | None:
+        module: Any = block.module
+        trainable = [param for name in block.names if (param := getattr(module, name)).requires_grad]
+        if not trainable or block.kind is None:
             return None
-        self.note_ddp()
-        if autograd.is_transforming():
-            return None  # torch.func and forward-mode passes are the user's own analysis
         if not isinstance(output, Tensor):
             raise _mismatch(block)
+        shape = block.kind.batched(module, output.detach()).shape
+        site = _Site(self, block, trainable[0])
+        site.sizes = shape[:-1] if block.kind.has_positions_first else shape[:1]
+        site.is_transposed = len(site.sizes) > 1 and x.stride(0) < x.stride(1)
         if autograd.current_backward_pass() is None:  # not activation checkpointing's second forward pass
             if self._backpropagated:
                 self._next_batch()
+                self.differentiated = set()
             self._calls[block] += 1
-            self._sizes.add(len(block.kind.batched(module, output.detach())))
+            self._sizes.add(shape[0])
+            self._last_forward = self._forward
             if block not in self._compared:
                 self._compared.add(block)
                 if not layers.acts_as_its_base(module, x, output):
-                    self.altered.append(block.name)
-        if not (torch.is_grad_enabled() and output.requires_grad):
-            return None
-        safe = layers.is_stock(module) and roles[0].requires_grad and x.dtype == output.dtype == roles[0].dtype
-        x = x.detach() if safe and block.kind.saves_input(module, x) else x.detach().clone()
-        return _Tap.apply(output, x, self._anchor, _Site(weakref.ref(self), block, self._batch, module.training))
+                    self._remarks[block, _ALTERED] = _ALTERED.format(block.name)
+        site.batch, site.forward, site.training = self._batch, self._last_forward, module.training
+        site.forward.note_call(site, site.sizes)
+        if module in self._time_first and len(site.sizes) == 2:
+            site.forward.known = site.sizes[1]
+        return site
 
-    def record(self, site: _Site, x: Tensor, g: Tensor) -> None:
-        block, module, kind = site.block, site.block.module, site.block.kind
-        assert kind is not None
+    def hear(self, site: Any, saved: Any, g: Tensor) -> Tensor:
+        if self._is_running_passes:
+            self.record(site, saved.saved_tensors[0], g.detach(), accumulates=False)
+        return super().hear(site, saved, g) if self._ordinary else g
+
+    def record(self, site: _Site, x: Tensor, g: Tensor, accumulates: bool) -> None:
+        block: Block = site.layer
         self._backpropagated = True
         tally, backward = self._tallies.get(block), autograd.current_backward_pass()
         if tally is not None and tally.backward == backward and tally.batch != site.batch:
@@ -174,31 +141,43 @@ class Recorder:
                 f"Layer {block.name!r} was called both before and after another backward pass, so its calls cannot "
                 "be joined. Run every forward pass of this loss after that one."
             )
+        if tally is not None and tally.accumulates and not accumulates and not tally.finished:
+            return  # such as a gradient that is only logged
         if tally is None or tally.batch != site.batch or tally.finished or site in tally.seen:
-            params = {name: getattr(module, name) for name in block.names}
-            roles = {name: param for name, param in params.items() if param.requires_grad}
-            tally = self._tallies[block] = _Tally(site.batch, backward, roles)
-            self.accumulated |= block in self._in_grad and any(param.grad is not None for param in roles.values())
+            roles = block.roles_of([getattr(block.module, name) for name in block.names])
+            tally = self._tallies[block] = _Tally(site.batch, backward, accumulates, roles)
+            self._accumulated |= block in self._in_grad and site.param.grad is not None
             self._in_grad.add(block)
         tally.seen.add(site)
+        if g.numel() == 0 or not tally.roles:
+            return
         with torch.no_grad(), full_precision(g.device):
-            x, g = kind.batched(module, x), kind.batched(module, g)
-            if len(g) == 0 or not tally.roles:
-                return
-            dtype = working_dtype(next(iter(tally.roles.values())).dtype)
-            gain = torch.full((len(g),), len(g), dtype=dtype, device=g.device)
-            if self._weights is not None:
-                gain *= self._weights.to(gain).sqrt()
-            if (scale := grad_scaler.scale_of(self.scaler)) is not None:
-                gain /= scale.to(gain)
-            x = kind.prepared(module, x.to(dtype), site.training) if kind.elementwise else x
-            tally.waiting.append(Call(module, kind, x, g, gain))
-        if len(tally.waiting) == self._calls[block] and site.batch == self._batch:
-            self._add_waiting(block, tally)  # now, so that the signals can be freed
+            tally.waiting.append(self._call(site, x, g, working_dtype(site.param.dtype)))
+            if len(tally.waiting) == self._calls[block] and site.batch == self._batch:
+                self._add_waiting(block, tally)  # now, so that the signals can be freed
+
+    def _call(self, site: _Site, x: Tensor, g: Tensor, dtype: torch.dtype) -> Call:
+        """The signals, with the samples on their first axis as far as they can be found."""
+        block, module, kind = site.layer, site.layer.module, site.layer.kind
+        site.forward.known = site.forward.known or self._samples
+        if module in self._time_first and len(site.sizes) == 2:
+            found = samples.Arrangement(site.sizes[1], axis=1)
+        else:
+            found = site.forward.arrangement(site.sizes, site.is_transposed, self._may_be_time_first)
+        if not found.is_certain or (found.is_flattened and block.shape.needs_each_sample):
+            self._remarks.setdefault((block, _UNCERTAIN), _UNCERTAIN.format(block.name, tuple(x.shape), found.samples))
+        x, g = kind.batched(module, x), kind.batched(module, g)
+        x = kind.prepared(module, x.to(dtype), site.training) if kind.elementwise else x
+        x, g = found.of(x, kind.has_positions_first), found.of(g, kind.has_positions_first)
+        gain = torch.full((len(g),), found.samples, dtype=dtype, device=g.device)
+        if self._weights is not None:
+            gain *= self._weights.to(gain).sqrt()
+        if (scale := grad_scaler.scale_of(self.scaler)) is not None:
+            gain /= scale.to(gain)
+        return Call(module, kind, x, g, dtype, gain, found.samples)
 
     def _add_waiting(self, block: Block, tally: _Tally) -> None:
-        calls, tally.waiting = tally.waiting, []
-        if not calls:
+        if not (calls := tally.waiting):
             return
         assert block.shape is not None
         if len({len(call.g) for call in calls}) > 1:
@@ -209,9 +188,9 @@ class Recorder:
         with torch.no_grad(), full_precision(calls[0].g.device):
             if not layers.is_stock(calls[0].module) and not all(map(Call.fits_its_layer, calls)):
                 raise _mismatch(block)
-            first_pass = tally.statistics is None
-            tally.statistics = tally.statistics or block.shape.zeros(tally.roles)
-            block.shape.add(tally.statistics, tally.roles, calls, first_pass)
+            statistics = tally.statistics or block.shape.zeros(tally.roles)
+            block.shape.add(statistics, tally.roles, calls, first_pass=tally.statistics is None)
+        tally.statistics, tally.waiting = statistics, []  # only now, so that a step can be tried again
 
     def run_passes(self, output: Tensor, passes: Iterable[tuple[Tensor, Tensor | None]]) -> None:
         """Sum the curvature over backward passes, each a gradient for `output` and the samples' weights."""
@@ -220,9 +199,9 @@ class Recorder:
         leaves = [*survey.leaves, *self._model.parameters()]
         scale = grad_scaler.scale_of(self.scaler)
         try:
-            self.listening = True
+            self._is_running_passes, self._samples = True, len(output)
             for seed, weights in passes:
-                if weights is not None and self._sizes != {len(weights)}:
+                if weights is not None and (self._sizes != {len(weights)} or self._time_first):
                     # Some layer's first axis is not the batch. Weighting here is the same for uncoupled samples.
                     seed, weights = seed * weights.sqrt()[:, None], None
                 seed = (seed if scale is None else seed * scale.to(seed.device)).to(output.dtype)
@@ -232,29 +211,26 @@ class Recorder:
                         with autograd.surveying_recomputations(survey.checkpoints, lambda g: aside.add(g.leaves)):
                             output.backward(seed, retain_graph=True)
                     else:
-                        torch.autograd.grad(output, self._anchor, seed, retain_graph=True, allow_unused=True)
+                        torch.autograd.grad(output, self.anchor, seed, retain_graph=True, allow_unused=True)
                 for block, tally in self._tallies.items():
                     self._add_waiting(block, tally)
                     tally.seen.clear()
         finally:
-            self.listening, self._weights = self.ordinary, None
+            self._is_running_passes, self._weights, self._samples = False, None, None
 
     def statistics(self) -> dict[Block, list[Tensor]]:
         """The last batch's, for each layer that it reached. They must not be written."""
         found = {}
         for block, tally in self._tallies.items():
+            if block in self.differentiated:
+                continue
             self._add_waiting(block, tally)
-            if tally.statistics is not None and block.shape is not None and tally.roles.keys() == block.roles.keys():
+            if tally.statistics is not None and block.shape is not None and block.is_for(tally.roles):
                 if not tally.finished:
                     block.shape.finish(tally.statistics)
                     tally.finished = True
                 found[block] = tally.statistics
         return found
-
-
-def _remove(handles: list[Any]) -> None:
-    for handle in handles:
-        handle.remove()
 
 
 def _mismatch(block: Block) -> RuntimeError:

@@ -4,9 +4,9 @@ A layer's curvature is in the state of its first trainable parameter, under "cur
 has the run's progress, under "second_order".
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -19,59 +19,75 @@ PROGRESS, CURVATURE = "second_order", "curvature"
 
 @dataclass
 class Progress:
+    """Where a run is."""
+
+    update_inv: bool
+    precondition_grad: bool
     updates: int = 0
     sums: Sums = field(default_factory=Sums)
 
 
-def _summed(optimizer: Any) -> tuple[list[Tensor], list[Block]]:
-    return optimizer._listing()[0], optimizer._blocks
+class Run(NamedTuple):
+    """What a checkpoint is made from, or is loaded into."""
+
+    name: str
+    blocks: list[Block]
+    groups: list[dict[str, Any]]
+    owned: Sequence[int]  # the layers of this process
+    place: tuple[int, int]  # its rank, and the number of ranks
+    acc_steps: int
+    progress: Progress
+
+    @property
+    def summed(self) -> tuple[list[Tensor], list[Block]]:
+        return [param for group in self.groups for param in group["params"]], self.blocks
 
 
-def extended(optimizer: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
+def extended(run: Run, state_dict: dict[str, Any]) -> dict[str, Any]:
     """Add to a common `state_dict`, whose groups are copies but whose states are the live dicts."""
     states, groups = dict(state_dict["state"]), state_dict["param_groups"]
-    for block, group in list(zip(optimizer._blocks, groups))[optimizer._owned()]:
+    for block, group in ((run.blocks[index], groups[index]) for index in run.owned):
         if block.roles:
             key = group["params"][block.names.index(next(iter(block.roles)))]
             if key in states:
                 states[key] = states[key] | {CURVATURE: block.saved()}
-    progress: Progress = optimizer._progress
+    progress = run.progress
     groups[0][PROGRESS] = {
         "updates": progress.updates,
         "calls": progress.sums.calls,
-        "place": optimizer._place(),
-        "update_inv": bool(optimizer.update_inv),
-        "precondition_grad": bool(optimizer.precondition_grad),
+        "place": run.place,
+        "update_inv": bool(progress.update_inv),
+        "precondition_grad": bool(progress.precondition_grad),
     }
-    if optimizer.acc_steps > 1 or progress.sums.calls:
-        groups[0][PROGRESS]["sums"] = progress.sums.saved(*_summed(optimizer))
+    if run.acc_steps > 1 or progress.sums.calls:
+        groups[0][PROGRESS]["sums"] = progress.sums.saved(*run.summed)
     return state_dict | {"state": states}
 
 
 def _read(block: Block, params: list[Tensor], saved: dict[str, Any]) -> tuple:
     """A layer that is frozen for now takes on the roles that its curvature was made for."""
-    roles = {name: param for name, param, has in zip(block.names, params, saved["roles"].tolist()) if has}
+    roles = block.roles_of(params, saved["roles"].tolist())
     if any(param.requires_grad for param in params) and roles.keys() != block.roles.keys():
         raise ValueError(f"its curvature is of {list(roles)}")
     return roles, *replace(block, roles=roles).read(saved)
 
 
-def parsed(optimizer: Any, state_dict: dict[str, Any]) -> tuple[dict[str, Any], Callable[[], None]]:
+def parsed(run: Run, state_dict: dict[str, Any]) -> tuple[dict[str, Any], Callable[[], None]]:
     """The common part, for the layers that this process owns, and a function that takes on the rest."""
-    name = optimizer._name
-    checkpoint.check_groups(name, optimizer.param_groups, state_dict)
+    name = run.name
+    checkpoint.check_groups(name, run.groups, state_dict)
     groups = [dict(group) for group in state_dict["param_groups"]]
     if PROGRESS not in groups[0]:
         raise checkpoint.refuse(name, "it is not one of fastopt's second-order optimizers'; torchsso's are not read")
     saved = groups[0].pop(PROGRESS)
-    if saved["calls"] and (tuple(saved["place"]) != optimizer._place() or "sums" not in saved):
+    if saved["calls"] and (tuple(saved["place"]) != run.place or "sums" not in saved):
         raise checkpoint.refuse(name, "it was saved part-way through a cycle, by another rank or number of ranks")
-    if saved["calls"] >= optimizer.acc_steps:
+    if saved["calls"] >= run.acc_steps:
         raise checkpoint.refuse(name, f"it is {saved['calls']} calls into a cycle; match its acc_steps")
 
     states: dict[Any, dict[str, Any]] = {}
     curvatures = {}
-    for block, group, own in list(zip(optimizer._blocks, groups, optimizer.param_groups))[optimizer._owned()]:
+    for block, group, own in ((run.blocks[index], groups[index], run.groups[index]) for index in run.owned):
         found = {key: dict(state) for key in group["params"] if (state := state_dict["state"].get(key))}
         if saved["place"][1] > 1 and not found and any(param.requires_grad for param in own["params"]):
             raise checkpoint.refuse(
@@ -87,14 +103,14 @@ def parsed(optimizer: Any, state_dict: dict[str, Any]) -> tuple[dict[str, Any], 
             problem = f"for layer {block.name!r}, {error}; match curv_shapes, skip_layers and what is frozen"
             raise checkpoint.refuse(name, problem) from None
     try:
-        sums = Sums.read(saved["calls"], saved["sums"], *_summed(optimizer)) if saved["calls"] else Sums()
+        sums = Sums.read(saved["calls"], saved["sums"], *run.summed) if saved["calls"] else Sums()
     except (ValueError, LookupError) as error:
         raise checkpoint.refuse(name, f"its partial sums are another model's ({error})") from None
 
     def commit() -> None:
         for block, loaded in curvatures.items():
-            block.roles, block.running, block.inverse = loaded
-        optimizer._progress.updates, optimizer._progress.sums = int(saved["updates"]), sums
-        optimizer.update_inv, optimizer.precondition_grad = saved["update_inv"], saved["precondition_grad"]
+            block.restore(*loaded)
+        run.progress.updates, run.progress.sums = int(saved["updates"]), sums
+        run.progress.update_inv, run.progress.precondition_grad = saved["update_inv"], saved["precondition_grad"]
 
     return {"state": states, "param_groups": groups}, commit

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastopt.compat.tensors import add_each, add_each_, copy_each, divide_each
+from fastopt.compat.tensors import add_each, add_each_, copy_each, divide_each, norm_of_each
 from fastopt.core.declarations import working_dtype
 from fastopt.second_order.block import Block, by_index, fitted
 
@@ -36,6 +36,11 @@ class Sums:
         for block in self.statistics.keys() & call.statistics.keys():
             statistics[block] = list(add_each(self.statistics[block], call.statistics[block]))
         return Sums(self.calls + call.calls, grads, statistics, owned=True)
+
+    def overflowed(self, scale: Tensor) -> Tensor:
+        peaks = norm_of_each([grad for grad in self.grads.values() if grad.numel()] or [scale], torch.inf)
+        # 0 · x is NaN if x is not finite, and otherwise 0.
+        return torch.stack([peak.to(scale.device) for peak in peaks]).mul(0).any()
 
     def mean_statistics(self) -> dict[Block, list[Tensor]]:
         if self.calls == 1:

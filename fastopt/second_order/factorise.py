@@ -28,7 +28,10 @@ def invert(problems: Sequence[Damped]) -> list[tuple[Tensor, Tensor]]:
         for start in range(0, len(indices), count):
             some = indices[start : start + count]
             matrices, dampings = map(torch.stack, zip(*(problems[index] for index in some)))
-            results.update(zip(some, zip(*_invert_stack(matrices, dampings))))
+            inverses, successes = _invert_stack(matrices, dampings)
+            # A view would keep the others alive after they have been replaced.
+            own = map(Tensor.clone, inverses) if len(some) > 1 else inverses
+            results.update(zip(some, zip(own, successes)))
     return [results[index] for index in range(len(problems))]
 
 
@@ -44,11 +47,30 @@ def retry(problem: Damped) -> Tensor | None:
     return None
 
 
+def read(flags: Sequence[Tensor]) -> list[float]:
+    """Scalars as floats, in one wait for the device."""
+    if not flags or flags[0].is_meta:
+        return [1.0] * len(flags)
+    return torch.stack([flag.to(flags[0].device) for flag in flags]).tolist()
+
+
+def deal_out(sides: Sequence[Sequence[int]], ranks: int) -> list[int]:
+    """A rank for each job, which is to invert matrices of those sides: the costliest first, to the least busy."""
+    costs, loads, owners = [sum(side**3 for side in job) for job in sides], [0] * ranks, [0] * len(sides)
+    for job in sorted(range(len(sides)), key=costs.__getitem__, reverse=True):
+        owners[job] = loads.index(min(loads))
+        loads[owners[job]] += costs[job]
+    return owners
+
+
 def _invert_stack(matrices: Tensor, dampings: Tensor) -> tuple[Tensor, Tensor]:
     matrices.diagonal(dim1=1, dim2=2).add_(dampings[:, None])
     lower, info = torch.linalg.cholesky_ex(matrices)
-    # cholesky_inverse would check its input on the host, and so wait.
-    identity = torch.eye(matrices.shape[1], dtype=matrices.dtype, device=matrices.device)
-    root = torch.linalg.solve_triangular(lower, identity, upper=False)
-    inverses = root.mT @ root
+    if matrices.is_cpu:
+        lower.diagonal(dim1=1, dim2=2).masked_fill_(info[:, None] != 0, 1)  # it would raise at a zero
+        inverses = torch.cholesky_inverse(lower).mT  # symmetric, and then contiguous
+    else:  # that checks its input on the host, and so would wait
+        identity = torch.eye(matrices.shape[1], dtype=matrices.dtype, device=matrices.device)
+        root = torch.linalg.solve_triangular(lower, identity, upper=False)
+        inverses = root.mT @ root
     return inverses, (info == 0) & inverses.diagonal(dim1=1, dim2=2).isfinite().all(1)

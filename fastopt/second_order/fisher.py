@@ -29,6 +29,7 @@ def get_closure_for_fisher(
     checks.integer("num_mc", num_mc)
     if getattr(optimizer, "curv_type", None) != "Fisher":
         raise ValueError("get_closure_for_fisher needs a SecondOrderOptimizer with curv_type='Fisher'.")
+    _check_target(target)
 
     def closure() -> tuple[Tensor, Tensor]:
         optimizer.zero_grad()
@@ -38,11 +39,27 @@ def get_closure_for_fisher(
         loss = F.cross_entropy(logits, target)
         scaled = loss if optimizer.scaler is None else optimizer.scaler.scale(loss)
         passes = _passes(logits.detach(), None if approx_type is None else num_mc)
-        optimizer._add_curvature_passes(logits, passes, shared_labels=approx_type is None)
+        optimizer._add_curvature_passes(logits, passes, is_exact=approx_type is None)
         scaled.backward()
         return loss, logits
 
     return closure
+
+
+def _check_target(target: Tensor) -> None:
+    """The cross-entropy would take a regression's targets for probabilities, without a word."""
+    if isinstance(target, Tensor) and target.is_floating_point():
+        # Checking probabilities waits for the device. They may have been rounded to 16 bits.
+        fits = target.dim() == 2 and (
+            target.is_meta or ((target >= 0).all() & ((target.sum(1) - 1).abs() < 0.02).all())
+        )
+    else:
+        fits = isinstance(target, Tensor) and target.dim() == 1 and target.dtype in (torch.int64, torch.uint8)
+    if not fits:
+        raise ValueError(
+            "The Fisher closure is for classifiers: its target must be int64 class indices of the shape [samples], or "
+            "probabilities of the shape [samples, classes]. For another loss, use curv_type='Hessian' or 'Cov'."
+        )
 
 
 def _passes(logits: Tensor, draws: int | None) -> Iterator[tuple[Tensor, Tensor]]:

@@ -1,14 +1,18 @@
 """The backward passes whose statistics add up to the Gauss-Newton matrix of a mean of per-sample losses."""
 
+import itertools
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastopt.compat.autograd import is_product_with
+from fastopt.compat.modules import is_batch_norm
 from fastopt.core.declarations import scalar_dtype, working_dtype
 
+_MANY_OUTPUTS = 1000
 _ADVICE = "With curv_type='Hessian', the closure must call loss.backward(create_graph=True) and return (loss, output)"
 
 
@@ -21,6 +25,21 @@ def loss_and_output(result: Any, grads: Iterable[Tensor]) -> tuple[Tensor, Tenso
     if not any(grad.requires_grad for grad in grads):
         raise RuntimeError(f"{_ADVICE}; its gradients have no graph.")
     return loss, output
+
+
+def warnings(model: nn.Module, first_layer: nn.Module | None, output: Tensor) -> Iterator[str]:
+    """About an exact matrix, as the Fisher matrix of every class is too."""
+    if (columns := math.prod(output.shape[1:])) > _MANY_OUTPUTS:
+        yield (
+            f"An exact Fisher or Gauss-Newton matrix takes a backward pass for each of the {columns:,} outputs. Use "
+            "'Fisher' with approx_type='mc', or 'Cov'."
+        )
+    later = itertools.islice(itertools.dropwhile(lambda module: module is not first_layer, model.modules()), 1, None)
+    if any(is_batch_norm(module) and module.training for module in later):
+        yield (
+            "A BatchNorm layer in training mode couples the samples, so the exact Fisher and Gauss-Newton passes "
+            "understate the curvature of the layers before it. Use 'Fisher' with approx_type='mc'."
+        )
 
 
 def passes(loss: Tensor, output: Tensor, scale: Tensor | None) -> Iterator[tuple[Tensor, None]]:

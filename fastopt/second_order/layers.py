@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from fastopt.compat import transformers
 from fastopt.compat.modules import is_batch_norm, padding_of
 
 
@@ -17,7 +18,12 @@ class Kind:
     """A linear layer, and the defaults for the others."""
 
     elementwise = False  # whether each weight scales one feature, so that there are no Kronecker factors
-    opt_in = False  # whether it gets a curvature only if `curv_shapes` names its class
+    opt_in = False  # whether it gets a curvature only if `curv_shapes` names it
+    has_positions_first = True  # whether any axis but the last could be the batch's
+
+    def oriented(self, tensor: Tensor) -> Tensor:
+        """A view of a tensor that has a parameter's shape, with the outputs on its first axis; or the reverse."""
+        return tensor
 
     def batched(self, module: Any, x: Tensor) -> Tensor:
         """An input or an output's gradient, with the samples on its first axis."""
@@ -38,23 +44,36 @@ class Kind:
         return x.is_contiguous()
 
 
+class _Transposed(Kind):
+    opt_in = True
+
+    def oriented(self, tensor: Tensor) -> Tensor:
+        return tensor.t()
+
+
 class _ChannelsFirst(Kind):
+    has_positions_first = False
+
     def outputs(self, module: Any, g: Tensor) -> Tensor:
         return g.reshape(*g.shape[:2], math.prod(g.shape[2:])).mT
 
 
 class _Convolution(_ChannelsFirst):
+    def __init__(self, axes: int) -> None:
+        self._axes, self.opt_in = range(2, 2 + axes), axes != 2
+
     def batched(self, module: Any, x: Tensor) -> Tensor:
-        return x[None] if x.dim() == 3 else x
+        return x[None] if x.dim() == 1 + len(self._axes) else x
 
     def inputs(self, module: Any, x: Tensor) -> Tensor:
         mode = "constant" if module.padding_mode == "zeros" else module.padding_mode
         x = F.pad(x, padding_of(module), mode)
-        for axis, size, stride, dilation in zip((2, 3), module.kernel_size, module.stride, module.dilation):
+        for axis, size, stride, dilation in zip(self._axes, module.kernel_size, module.stride, module.dilation):
             x = x.unfold(axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
         # Copied with the pixels innermost, which reads whole rows of the image.
-        samples, _, height, width = x.shape[:4]
-        return x.permute(1, 4, 5, 0, 2, 3).reshape(-1, samples, height * width).permute(1, 2, 0)
+        pixels, within = self._axes, range(self._axes.stop, x.dim())
+        positions = math.prod(x.shape[axis] for axis in pixels)
+        return x.permute(1, *within, 0, *pixels).reshape(-1, len(x), positions).permute(1, 2, 0)
 
     def saves_input(self, module: Any, x: Tensor) -> bool:
         return module.padding_mode == "zeros" and not isinstance(module.padding, str)
@@ -88,7 +107,9 @@ class _LayerNorm(Kind):
 
 _KINDS: dict[type, Kind] = {
     nn.Linear: Kind(),
-    nn.Conv2d: _Convolution(),
+    nn.Conv1d: _Convolution(1),
+    nn.Conv2d: _Convolution(2),
+    nn.Conv3d: _Convolution(3),
     nn.BatchNorm1d: _BatchNorm(),
     nn.BatchNorm2d: _BatchNorm(),
     nn.GroupNorm: _GroupNorm(),
@@ -96,10 +117,21 @@ _KINDS: dict[type, Kind] = {
 }
 
 
+CLASS_NAMES = {"Conv1D", *(cls.__name__ for cls in _KINDS)}
+
+
+def _base_of(module: nn.Module) -> Any:
+    if (conv1d := transformers.conv1d()) is not None:
+        _KINDS.setdefault(conv1d, _Transposed())
+    return next((cls for cls in type(module).__mro__ if cls in _KINDS), None)
+
+
 def kind_of(module: nn.Module) -> Kind | None:
-    if getattr(module, "groups", 1) != 1:
-        return None
-    return next((_KINDS[cls] for cls in type(module).__mro__ if cls in _KINDS), None)
+    return None if is_grouped(module) else _KINDS.get(_base_of(module))
+
+
+def is_grouped(module: nn.Module) -> bool:
+    return getattr(module, "groups", 1) != 1
 
 
 def is_stock(module: nn.Module) -> bool:
@@ -108,7 +140,7 @@ def is_stock(module: nn.Module) -> bool:
 
 def acts_as_its_base(module: nn.Module, x: Tensor, output: Tensor) -> bool:
     """Whether a subclass gave its base class's output. BatchNorm is not run again, as it would count the batch."""
-    base: Any = next(cls for cls in type(module).__mro__ if cls in _KINDS)
+    base = _base_of(module)
     if type(module).forward is base.forward or is_batch_norm(module) or output.is_meta:
         return True
     try:

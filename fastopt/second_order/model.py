@@ -1,5 +1,6 @@
 """Dividing a model into blocks, and choosing each one's curvature."""
 
+import re
 import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -9,7 +10,9 @@ from torch import Tensor, nn
 from fastopt.core import checks
 from fastopt.second_order import layers
 from fastopt.second_order.block import Block
-from fastopt.second_order.shapes import SHAPES, Kron
+from fastopt.second_order.shapes import SHAPES
+
+_WIDEST_FACTOR = 16_384
 
 
 def blocks_of(
@@ -18,10 +21,10 @@ def blocks_of(
     """A block for each module that has parameters of its own. A tied parameter goes to the first."""
     for name, shape in curv_shapes.items():
         if not isinstance(name, str):
-            raise ValueError(f"Invalid curv_shapes key: {name!r}; curv_shapes must map class names such as 'Linear'")
+            raise ValueError(f"Invalid curv_shapes key: {name!r}; curv_shapes must map names of classes or modules")
         checks.choice(f"curv_shapes[{name!r}]", shape, SHAPES)
-    skipped = _skipped_modules(model, skip_layers)
-    owners = Counter(param for module in model.modules() for param in module.parameters(recurse=False))
+    _warn_of_unknown_keys(model, curv_shapes)
+    skipped, tied = skipped_modules(model, skip_layers), tied_parameters(model)
     blocks, plain = [], []
     taken: set[Tensor] = set()
     for name, module in model.named_modules():
@@ -30,11 +33,14 @@ def blocks_of(
         taken.update(free.values())
         block = Block(name or type(module).__name__, module, list(free))
         if own and module not in skipped:
-            reason = _choose_curvature(block, module, own, any(owners[p] > 1 for p in own.values()), curv_shapes)
+            reason = _choose_curvature(
+                block, module, own, not tied.isdisjoint(own.values()), _shape_named(name, module, curv_shapes)
+            )
             if reason and any(param.requires_grad for param in own.values()):
                 plain.append(f"{block.name} ({reason})")
         if free:
             block.follow(list(free.values()))
+            _warn_of_a_wide_factor(block)
             blocks.append((block, list(free.values())))
     if plain:
         warnings.warn(
@@ -45,16 +51,51 @@ def blocks_of(
     return blocks
 
 
+def _spellings(name: str) -> tuple[str, ...]:
+    """A module's name, with and without the prefixes of DDP and `torch.compile`."""
+    return (name, re.sub(r"^((module|_orig_mod)\.)+", "", name))
+
+
+def _keys_for(name: str, module: nn.Module) -> list[str]:
+    """Those of `curv_shapes` that could stand for it, the most particular first."""
+    return [*_spellings(name), *(cls.__name__ for cls in type(module).__mro__)]
+
+
+def _shape_named(name: str, module: nn.Module, curv_shapes: Mapping[str, str]) -> str | None:
+    return next((curv_shapes[key] for key in _keys_for(name, module) if key in curv_shapes), None)
+
+
+def _warn_of_unknown_keys(model: nn.Module, curv_shapes: Mapping[str, str]) -> None:
+    layers_with_parameters = ((n, m) for n, m in model.named_modules() if list(m.parameters(recurse=False)))
+    known = layers.CLASS_NAMES.union(*(_keys_for(*each) for each in layers_with_parameters))
+    if unknown := [key for key in curv_shapes if key not in known]:
+        warnings.warn(
+            f"The curv_shapes keys {unknown} match no layer of the model, and so have no effect. Use a layer's class, "
+            "such as 'Linear', or its name in model.named_modules().",
+            stacklevel=4,
+        )
+
+
+def _warn_of_a_wide_factor(block: Block) -> None:
+    side = max(block.shape.sides(block.roles), default=0) if block.shape and block.roles else 0
+    if side > _WIDEST_FACTOR:
+        warnings.warn(
+            f"Layer {block.name!r} has a Kronecker factor of side {side:,}. Each of its several copies takes "
+            f"{4 * side**2 / 1e9:.1f} GB, and inverting it is slow. Put {block.name!r}: 'Diag' in curv_shapes, or name "
+            "it in skip_layers.",
+            stacklevel=4,
+        )
+
+
 def _choose_curvature(
-    block: Block, module: nn.Module, own: dict[str, nn.Parameter], tied: bool, curv_shapes: Mapping[str, str]
+    block: Block, module: nn.Module, own: dict[str, nn.Parameter], tied: bool, listed: str | None
 ) -> str | None:
     """Give the block its kind and shape, or return why it has none."""
     kind, label = layers.kind_of(module), type(module).__name__
-    listed = next((cls.__name__ for cls in type(module).__mro__ if cls.__name__ in curv_shapes), None)
     if kind is None:
-        return f"a grouped {label}" if isinstance(module, nn.Conv2d) else label
-    shape = SHAPES[curv_shapes[listed] if listed else ""]
-    if kind.elementwise and isinstance(shape, Kron):
+        return f"a grouped {label}" if layers.is_grouped(module) else label
+    shape = SHAPES[listed or ""]
+    if kind.elementwise and listed == "Kron":
         raise ValueError(f"Layer {block.name!r} is a {label}, which has no Kronecker factors. Use 'Diag' for it.")
     if kind.opt_in and listed is None:
         return f"{label} is not in curv_shapes"
@@ -70,14 +111,19 @@ def _choose_curvature(
     return None
 
 
-def _skipped_modules(model: nn.Module, skip_layers: Collection[str | type]) -> set[nn.Module]:
+def tied_parameters(model: nn.Module) -> set[Tensor]:
+    owners = Counter(param for module in model.modules() for param in module.parameters(recurse=False))
+    return {param for param, count in owners.items() if count > 1}
+
+
+def skipped_modules(model: nn.Module, skip_layers: Collection[str | type]) -> set[nn.Module]:
     named = list(model.named_modules(remove_duplicate=False))
     skipped: set[nn.Module] = set()
     for entry in [skip_layers] if isinstance(skip_layers, str | type) else skip_layers:
         if isinstance(entry, type):
             matches = [module for _, module in named if issubclass(type(module), entry)]
         else:
-            matches = [m for name, m in named if entry in (name, name.removeprefix("module."), type(m).__name__)]
+            matches = [m for name, m in named if entry in (*_spellings(name), type(m).__name__)]
             if not matches:
                 raise ValueError(f"Invalid skip_layers entry: {entry!r}; it must be a class, or name a module")
         skipped.update(inner for module in matches for inner in module.modules())

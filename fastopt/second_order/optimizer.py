@@ -1,33 +1,33 @@
-"""SecondOrderOptimizer: its closures, its cycle of calls, and the order of an update."""
+"""SecondOrderOptimizer: its settings, and the order of one call of `step`."""
 
-import itertools
+import functools
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from fastopt.compat import ddp, grad_scaler
+from fastopt.compat import grad_scaler
 from fastopt.compat.dynamo import never_compiled
 from fastopt.compat.modules import is_batch_norm
-from fastopt.compat.tensors import norm_of_each
-from fastopt.core import checks, sharding
+from fastopt.compat.optimizer import then
+from fastopt.compat.precision import full_precision
+from fastopt.core import checks
 from fastopt.core.declarations import Slot
+from fastopt.core.forwarding import forwarded
 from fastopt.core.optimizer import Group, Optimizer
-from fastopt.second_order import checkpoint, config, gauss_newton
+from fastopt.second_order import checkpoint, config, factorise, gauss_newton, refusals
 from fastopt.second_order.block import Block
-from fastopt.second_order.capture import Recorder, full_precision
+from fastopt.second_order.capture import Recorder
 from fastopt.second_order.cycle import Sums
 from fastopt.second_order.model import blocks_of
 from fastopt.second_order.precondition import Preconditioner
+from fastopt.second_order.ranks import OneProcess
 from fastopt.second_order.refresh import Refresh
 from fastopt.second_order.update import Update
 
-_UNCALLED = (
-    "Layer {!r} got a gradient without being called, so its preconditioner is the identity. "
-    "Name it in skip_layers to silence this."
-)
+_WITHOUT_SHARDS = "Give each rank the whole model and use DistributedSecondOrderOptimizer"
 
 
 class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, Optimizer):
@@ -37,6 +37,9 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, Optimizer):
     "Kron" (K-FAC: Martens and Grosse, 2015), "Diag" or "" for a full block. The loss must be a mean over the
     batch. docs/second-order.md describes every argument.
     """
+
+    update_inv, precondition_grad = forwarded("_progress", "update_inv"), forwarded("_progress", "precondition_grad")
+    _ranks = OneProcess()
 
     def __init__(
         self,
@@ -69,15 +72,13 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, Optimizer):
         backend: str = "auto",
         compensate: bool = True,
     ) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"{self._name} takes the model, an nn.Module, not a {type(model).__name__}.")
+        refusals.model(self._name, model)
         self.model, self.scaler = model, scaler
         self.curv_type = checks.choice("curv_type", curv_type, ("Cov", "Fisher", "Hessian"))
-        self.update_inv, self.precondition_grad = update_inv, precondition_grad
         self.acc_steps, self.kl_clip = acc_steps, kl_clip
         self.curvature_interval, self.inverse_interval = curvature_interval, inverse_interval
         self._check_attributes()
-        self._progress = checkpoint.Progress()
+        self._progress = checkpoint.Progress(update_inv, precondition_grad)
         self._warned: set[str] = set()
         defaults = config.curvature_settings(curv_kwargs) | {
             "lr": lr,
@@ -94,19 +95,19 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, Optimizer):
             "lars_type": lars_type,
         }
         self._check_group(defaults)
-        self._check_parameters(model.parameters())
+        refusals.shards(self._name, model, _WITHOUT_SHARDS)
         found = blocks_of(model, curv_shapes or {}, skip_layers)
         self._blocks = [block for block, _ in found]
         unregularised = {"l2_reg": 0.0, "weight_decay": 0.0, "normalizing_weights": False} if non_reg_for_bn else {}
         groups = [{"params": params} | (unregularised if is_batch_norm(b.module) else {}) for b, params in found]
         super().__init__(groups, defaults, backend, compensate)
-        has_matrices = any(block.is_matrix for block in self._blocks)
+        has_matrices = any(block.shape and not block.keeps_maxima for block in self._blocks)
         if has_matrices and (defaults["use_max_ema"] or defaults["use_sqrt_ema"]):
             self._warn_once("use_max_ema and use_sqrt_ema act on Diag only; Kron and full blocks ignore them.")
         self._attach()
 
     def _attach(self) -> None:
-        self._preconditioner, self._has_stepped = Preconditioner(), False
+        self._preconditioner, self._has_stepped, self._is_torn = Preconditioner(), False, False
         self._recorder = Recorder(self._blocks, self.model, self.scaler, ordinary=self.curv_type == "Cov")
         self._schedule_capture()
 
@@ -121,6 +122,7 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._recorder.forget_gradients()
+        self._is_torn = False
         super().zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -129,6 +131,10 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, Optimizer):
         if len(self._blocks) < len(self.param_groups):
             self._blocks.append(Block(f"group {len(self._blocks)}", None, []))
 
+    def _mark_whole(self) -> None:
+        self._is_torn = False
+
+    @then(_mark_whole)
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Run `closure`, which clears the gradients and runs forward and backward, and return its result.
 
@@ -154,29 +160,14 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, Optimizer):
         if self.kl_clip is not None:
             checks.POSITIVE.check("kl_clip", self.kl_clip)
 
-    def _check_parameters(self, params: Iterable[Tensor]) -> None:
-        for param in params:
-            checks.not_flattened(self._name, param)
-            if sharding.is_sharded_type(param):
-                raise RuntimeError(
-                    f"{self._name} needs whole layers, not FSDP2's or other DTensor shards. Give each rank the whole "
-                    "model and use DistributedSecondOrderOptimizer."
-                )
-
     def _check_wrappers(self) -> None:
-        """Once, at the first step. A DDP wrapper outside the model shows only when the layers run inside it."""
+        """Once, at the first step."""
         self._refuse_a_calling_scaler()
-        self._check_parameters(self.model.parameters())
-        inside = (module for module in self.model.modules() if isinstance(module, nn.parallel.DistributedDataParallel))
-        self._refuse_ddp([*inside, *ddp.reducing_in_python(self._listing()[0])])
+        refusals.shards(self._name, self.model, _WITHOUT_SHARDS)
+        self._refuse_ddp(refusals.ddp_inside(self.model, self._listing()[0]))
 
     def _refuse_ddp(self, wrappers: Iterable[Any]) -> None:
-        for wrapper in wrappers:
-            if wrapper.process_group.size() > 1 and set(wrapper.parameters()).intersection(self._listing()[0]):
-                raise RuntimeError(
-                    "Under DDP each rank would build its own curvature, and the ranks would drift apart. "
-                    "Use DistributedSecondOrderOptimizer, which needs no DDP."
-                )
+        refusals.data_parallel(wrappers, self._listing()[0])
 
     def _scaler_step_error(self) -> Exception:
         return RuntimeError(
@@ -197,7 +188,9 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, Optimizer):
     @never_compiled
     def _begin(self, has_closure: bool) -> None:
         if not self._recorder.close.alive:
-            raise RuntimeError(f"This {self._name} has been closed. Build a new one, and load its state_dict().")
+            raise refusals.closed(self._name)
+        if self._is_torn:
+            raise refusals.torn(self._name)
         if not self._has_stepped:
             self._check_wrappers()
             self._has_stepped = True
@@ -210,22 +203,24 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, Optimizer):
             self._recorder.reset()
 
     def _follow_model(self) -> None:
+        """A layer's curvature is part of its state, and starts afresh when that does."""
         for block, group in zip(self._blocks, self.param_groups):
-            roles = list(block.roles)
-            block.follow(group["params"])
-            if roles != list(block.roles):
+            if block.follow(group["params"]):
                 self._progress.sums.statistics.pop(block, None)
+            if block.running is not None and not any(map(self.state.get, group["params"])):
+                self._follow_swapped_parameters()
+                if not any(map(self.state.get, group["params"])):
+                    block.forget()
 
-    def _add_curvature_passes(self, output: Tensor, passes: Iterable[Any], shared_labels: bool) -> None:
+    def _fill_state(self) -> None:
+        self._follow_model()  # while it still shows what has been cleared
+        super()._fill_state()
+
+    def _add_curvature_passes(self, output: Tensor, passes: Iterable[Any], is_exact: bool) -> None:
         """`passes` is not started on an update that captures nothing."""
         if self._recorder.active:
-            later = itertools.dropwhile(lambda module: module is not self._blocks[0].module, self.model.modules())
-            next(later, None)
-            if shared_labels and any(is_batch_norm(module) and module.training for module in later):
-                self._warn_once(
-                    "A BatchNorm layer in training mode couples the samples, so the exact Fisher and Gauss-Newton "
-                    "passes understate the curvature of the layers before it. Use 'Fisher' with approx_type='mc'."
-                )
+            for message in gauss_newton.warnings(self.model, self._blocks[0].module, output) if is_exact else ():
+                self._warn_once(message)
             self._recorder.run_passes(output, passes)
         self._recorder.passes_run = True
 
@@ -236,7 +231,7 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, Optimizer):
             if self.curv_type == "Hessian" and has_closure:
                 loss, output = gauss_newton.loss_and_output(result, grads.values())
                 passes = gauss_newton.passes(loss, output, grad_scaler.scale_of(self.scaler))
-                self._add_curvature_passes(output, passes, shared_labels=True)
+                self._add_curvature_passes(output, passes, is_exact=True)
         finally:
             for param, grad in grads.items():
                 if grad.requires_grad:  # its graph would otherwise live on, in a cycle with the parameter
@@ -250,16 +245,8 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, Optimizer):
             checks.gradient(self._name, param, grad, self._dtypes)
         configs = list(map(self._config, self.param_groups))
 
-        for name in self._recorder.altered:
-            self._warn_once(
-                f"Layer {name!r} does not compute what its base class does, which its curvature assumes. "
-                "Name it in skip_layers if the difference matters."
-            )
-        if self._recorder.accumulated:
-            self._warn_once(
-                "Several backward passes were summed in .grad, but the curvature is of the last one's loss alone, "
-                "which must be an undivided mean. Add the losses first, or accumulate with acc_steps and step(closure)."
-            )
+        for message in self._recorder.warnings():
+            self._warn_once(message)
         self._recorder.forget_gradients()
 
         progress = self._progress
@@ -276,71 +263,58 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, Optimizer):
             progress.sums = Sums()
         self._schedule_capture()
         for message in failed:
+            self._mark_whole()  # a warning that is raised as an error says so itself
             self._warn_once(message)
 
     # One update
 
     def _update(self, sums: Sums, configs: list[Any]) -> list[str]:
         """Returns its warnings, which must not interrupt it even where they are errors."""
+        ranks, recorder, layers = self._ranks, self._recorder, list(zip(self._blocks, self.param_groups))
         scale = grad_scaler.scale_of(self.scaler)
-        overflow = None if scale is None else _overflowed(list(sums.grads.values()), scale)
-        sums, overflow = self._gathered(sums, overflow)
-        owned = dict(list(zip(self._blocks, self.param_groups))[self._owned()])
-        groups = {block: group for block, group in owned.items() if any(p in sums.grads for p in group["params"])}
-        statistics = sums.mean_statistics()
-        uncalled = [b for b in groups if b.shape is not None and self._recorder.active and b not in statistics]
-        curved = {block: group for block, group in groups.items() if block.shape is not None and block not in uncalled}
+        overflow = None if scale is None else sums.overflowed(scale)
+        sums, overflow = ranks.gathered(layers, sums, overflow, recorder.active)
+        owned = dict(layers[index] for index in ranks.owned(self._blocks))
         due = self.update_inv and self._progress.updates % self.inverse_interval == 0
-        refresh = Refresh(curved, statistics, due)
+        refresh = Refresh(owned, sums, recorder.active, due)
 
-        answers = iter(_read(([] if scale is None else [overflow, scale]) + refresh.questions()))
+        answers = iter(factorise.read(([] if scale is None else [cast(Tensor, overflow), scale]) + refresh.questions()))
         overflowed, loss_scale = (False, 1.0) if scale is None else (next(answers), next(answers))
         if not overflowed:
             refresh.settle(answers)
-            inverses = {block: refresh.inverse_of(block) for block in curved if self.precondition_grad}
-            update = Update(
-                owned, dict(zip(self._blocks, configs)), sums, inverses, 1 / (sums.calls * loss_scale), self.kl_clip
-            )
+            inverses = refresh.preconditioners() if self.precondition_grad else {}
+            factor = 1 / (sums.calls * loss_scale)
+            update = Update(owned, dict(zip(self._blocks, configs)), sums, inverses, factor, self.kl_clip)
             with self._planned(update.operands) as plan:
                 update.try_kernels(plan, self.backend)
+                self._is_torn = True
                 refresh.commit()
-                update.run(plan, self._preconditioner, self._sum_over_ranks)
+                update.run(plan, self._preconditioner, functools.partial(ranks.total, layers))
             self._progress.updates += 1
-            self._share_parameters()
+            ranks.share_parameters(layers)
         if overflow is not None:
             grad_scaler.update(self.scaler, self, overflow)
-        return [_UNCALLED.format(block.name) for block in uncalled] + refresh.warnings()
-
-    # What several ranks change
-
-    def _owned(self) -> slice:
-        """The layers that this process updates."""
-        return slice(0, len(self._blocks))
-
-    def _place(self) -> tuple[int, int]:
-        """This process's rank, and the number of ranks."""
-        return 0, 1
-
-    def _gathered(self, sums: Sums, overflow: Tensor | None) -> tuple[Sums, Tensor | None]:
-        return sums, overflow
-
-    def _sum_over_ranks(self, value: Tensor | None) -> Tensor | None:
-        return value
-
-    def _share_parameters(self) -> None:
-        pass
+        return refresh.warnings(recorder.differentiated)
 
     # Checkpoints
 
+    def _run(self) -> checkpoint.Run:
+        owned, place = self._ranks.owned(self._blocks), self._ranks.place()
+        return checkpoint.Run(self._name, self._blocks, self.param_groups, owned, place, self.acc_steps, self._progress)
+
+    def _stateful_groups(self) -> list[Group]:
+        return [self.param_groups[index] for index in self._ranks.owned(self._blocks)]
+
     def _own_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         self._follow_model()
-        return checkpoint.extended(self, state_dict)
+        return checkpoint.extended(self._run(), state_dict)
 
     def _load(self, state_dict: dict[str, Any]) -> None:
         self._follow_model()
-        common, commit = checkpoint.parsed(self, state_dict)
+        common, commit = checkpoint.parsed(self._run(), state_dict)
         super()._load(common)
         commit()
+        self._is_torn = False
         self._recorder.reset()
         self._schedule_capture()
 
@@ -352,16 +326,3 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._attach()
-
-
-def _overflowed(grads: list[Tensor], scale: Tensor) -> Tensor:
-    peaks = norm_of_each([grad for grad in grads if grad.numel()] or [scale], torch.inf)
-    # 0 · x is NaN if x is not finite, and otherwise 0.
-    return torch.stack([peak.to(scale.device) for peak in peaks]).mul(0).any()
-
-
-def _read(flags: list[Any]) -> list[float]:
-    """Scalars as floats, in one wait for the device."""
-    if not flags or flags[0].is_meta:
-        return [1.0] * len(flags)
-    return torch.stack([flag.to(flags[0].device) for flag in flags]).tolist()

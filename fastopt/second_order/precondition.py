@@ -1,7 +1,6 @@
 """Multiplying directions by the inverses of matrix curvatures, batched over layers of one size."""
 
 from collections.abc import Mapping
-from operator import is_
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ from fastopt.second_order.shapes import MatrixShape
 
 class Preconditioner:
     def __init__(self) -> None:
-        self._stacks: dict[tuple, tuple[list[list[Tensor]], list[Tensor]]] = {}
+        self._stacks: dict[tuple, tuple[dict[Block, list[Tensor]], list[Tensor]]] = {}
 
     def apply(self, directions: Mapping[Block, list[Tensor | None]], with_products: bool) -> dict[Block, Tensor]:
         """d ← P(d) for each block's roles, where None is zero. On request, it returns each ⟨P(d), d⟩."""
@@ -40,13 +39,15 @@ class Preconditioner:
 
     def _stacked(self, key: tuple, blocks: list[Block]) -> list[Tensor]:
         """The blocks' inverses as stacks, of which they become views, so that they are copied only when new."""
-        members, stacks = self._stacks.get(key, ([], []))
-        current = [block.inverse or [] for block in blocks]
-        if len(members) != len(blocks) or not all(map(is_, members, current)):
-            stacks = list(map(torch.stack, zip(*current)))
-            members = [[stack[index] for stack in stacks] for index in range(len(blocks))]
-            for block, inverse in zip(blocks, members):
-                block.inverse = inverse
+        members, stacks = self._stacks.get(key, ({}, []))
+        if list(members) != blocks or not all(block.inverse is views for block, views in members.items()):
+            for block in members.keys() - blocks:
+                if block.inverse is members[block]:  # an idle layer's view would keep the whole old stack alive
+                    block.inverse = list(map(Tensor.clone, members[block]))
+            stacks = list(map(torch.stack, zip(*(block.inverse or [] for block in blocks))))
+            members = {block: [stack[index] for stack in stacks] for index, block in enumerate(blocks)}
+            for block, views in members.items():
+                block.inverse = views
             self._stacks[key] = (members, stacks)
         return stacks
 

@@ -1,19 +1,21 @@
 """One update's new curvature and inverses, held back until it is known that the update is taken."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
 
 from fastopt.second_order import factorise
-from fastopt.second_order.block import Block, Running, divisors
+from fastopt.second_order.block import Block
+from fastopt.second_order.cycle import Sums
+from fastopt.second_order.shapes import Running
 
 
 class Refresh:
-    def __init__(
-        self, groups: Mapping[Block, dict[str, Any]], statistics: Mapping[Block, list[Tensor]], due: bool
-    ) -> None:
+    def __init__(self, groups: Mapping[Block, dict[str, Any]], sums: Sums, capturing: bool, due: bool) -> None:
         """Blend the statistics in, and start every inversion that is `due` or has never been made."""
+        self._groups, statistics = groups, sums.mean_statistics()
+        self._silent: list[Block] = []  # with a gradient, and no signals to go with it
         self.running: dict[Block, Running] = {}
         self.inverses: dict[Block, list[Tensor]] = {}
         self._failed: list[str] = []
@@ -21,6 +23,11 @@ class Refresh:
         self._problems: dict[Block, list[factorise.Damped]] = {}
         self._checks: dict[Block, list[Tensor]] = {}
         for block, group in groups.items():
+            if block.shape is None or not any(param in sums.grads for param in group["params"]):
+                continue
+            if capturing and block not in statistics:
+                self._silent.append(block)
+                continue
             running = block.blended(statistics[block], group) if block in statistics else block.running
             if running is None:
                 self._unseen.append(block.name)
@@ -28,18 +35,12 @@ class Refresh:
             self.running[block] = running
             if not due and block.inverse is not None:
                 continue
-            if block.shape is not None and block.shape.is_matrix:
-                dampings = block.shape.dampings(running.averages, float(group["damping"]) + running.l2_reg)
-                self._problems[block] = list(map(factorise.Damped, running.averages, dampings))
-            else:
-                self.inverses[block] = divisors(running, group)
-            if block.inverse is None or block in self._problems:
-                self._checks[block] = [running.started]
+            self._problems[block] = block.shape.problems(running, group)
         results = iter(factorise.invert([each for problems in self._problems.values() for each in problems]))
-        for block, problems in self._problems.items():
-            inverses, successes = zip(*(next(results) for _ in problems))
-            self.inverses[block] = list(inverses)
-            self._checks[block] += successes
+        self._solutions = {block: [next(results) for _ in problems] for block, problems in self._problems.items()}
+        for block, solutions in self._solutions.items():
+            if solutions or block.inverse is None:
+                self._checks[block] = [self.running[block].started, *(succeeded for _, succeeded in solutions)]
 
     def questions(self) -> list[Tensor]:
         """The flags that the host must read before `settle`."""
@@ -47,18 +48,24 @@ class Refresh:
 
     def settle(self, answers: Iterator[float]) -> None:
         """Retry what failed. A layer for which nothing works keeps the preconditioner that it has."""
-        for block, flags in self._checks.items():
-            started, *successes = (next(answers) for _ in flags)
-            inverses: list[Any] = self.inverses.pop(block)
-            for index, succeeded in enumerate(successes):
-                if started and not succeeded:
-                    inverses[index] = factorise.retry(self._problems[block][index])
-            if started and all(inverse is not None for inverse in inverses):
-                self.inverses[block] = inverses
+        for block, problems in self._problems.items():
+            started, *successes = [next(answers) for _ in self._checks.get(block, ())] or [True]
+            solutions: list[Any] = [
+                factorise.retry(problem) if started and not succeeded else solution
+                for problem, (solution, _), succeeded in zip(problems, self._solutions[block], successes)
+            ]
+            if started and all(solution is not None for solution in solutions):
+                assert block.shape is not None
+                self.inverses[block] = block.shape.inverse(self.running[block], self._groups[block], solutions)
             else:
                 self._failed.append(block.name)
 
-    def warnings(self) -> list[str]:
+    def warnings(self, differentiated: Collection[Block]) -> list[str]:
+        silent = "Layer {!r} {}, so its preconditioner is the identity. Name it in skip_layers to silence this."
+        causes = (
+            "got a gradient without being called",
+            "got a gradient through a derivative, which no curvature covers",
+        )
         failed = (
             "The curvature of layer {!r} could not be inverted, so it keeps its previous preconditioner, or the "
             "identity. Raise the damping, and check that its inputs and gradients are finite."
@@ -67,11 +74,12 @@ class Refresh:
             "Layer {!r} has not been called on an update that captures, so its preconditioner is still the "
             "identity. Lower curvature_interval if this lasts."
         )
-        return [*map(failed.format, self._failed), *map(unseen.format, self._unseen)]
+        found = [silent.format(block.name, causes[block in differentiated]) for block in self._silent]
+        return [*found, *map(failed.format, self._failed), *map(unseen.format, self._unseen)]
 
-    def inverse_of(self, block: Block) -> list[Tensor] | None:
-        return self.inverses.get(block, block.inverse)
+    def preconditioners(self) -> dict[Block, list[Tensor] | None]:
+        return {block: self.inverses.get(block, block.inverse) for block in self.running}
 
     def commit(self) -> None:
-        for block, running in self.running.items():
-            block.running, block.inverse = running, self.inverse_of(block)
+        for block, inverse in self.preconditioners().items():
+            block.running, block.inverse = self.running[block], inverse

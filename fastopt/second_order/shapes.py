@@ -1,6 +1,7 @@
 """The shapes of curvature: how each sums a batch's signals, and what its preconditioner inverts.
 
-A new shape is one class here. `Roles` are a layer's trainable parameters, "weight" before "bias".
+A new shape is one class here. `Roles` are a layer's trainable parameters, "weight" before "bias", as views with
+the outputs on their first axis.
 """
 
 import math
@@ -11,60 +12,27 @@ import torch
 from torch import Tensor
 
 from fastopt.core.declarations import working_dtype
-from fastopt.second_order.layers import Kind
+from fastopt.second_order.factorise import Damped
+from fastopt.second_order.signals import Call, add_gram, mirror, spans
 
 Roles = dict[str, Tensor]
 
 
-def _piece_elements(device: torch.device) -> int:
-    """The most patch or per-sample elements to form at once. A GPU needs longer products to be busy."""
-    return 1 << 22 if device.type == "cpu" else 1 << 24
+class Running(NamedTuple):
+    """The running curvature. It is replaced, never written, so that an update can still be dropped."""
 
+    averages: list[Tensor]
+    maxima: list[Tensor] | None
+    started: Tensor  # whether a finite batch has entered; on the device, so that blending needs no wait
+    l2_reg: float
 
-class Call(NamedTuple):
-    """One call of a layer in one backward pass."""
-
-    module: Any
-    kind: Kind
-    x: Tensor  # batched and prepared
-    g: Tensor  # batched
-    gain: Tensor  # per sample; g · gain is √w · N · ∂L/∂output
-
-    def inputs(self, span: slice) -> Tensor:
-        return self.kind.inputs(self.module, self.x[span].to(self.gain.dtype))
-
-    def outputs(self, span: slice) -> Tensor:
-        return self.kind.outputs(self.module, self.g[span]) * self.gain[span, None, None]
-
-    @property
-    def positions(self) -> int:
-        return self.kind.outputs(self.module, self.g[:1]).shape[1]
-
-    def fits_its_layer(self) -> bool:
-        """False for a subclass that pads, permutes or reshapes around its base class."""
-        weight = self.module.weight
-        wanted = (weight.numel(),) * 2 if self.kind.elementwise else (weight[0].numel(), len(weight))
-        try:
-            a, g = self.inputs(slice(1)), self.outputs(slice(1))
-        except RuntimeError:
-            return False
-        return len(self.x) == len(self.g) and a.shape[1] == g.shape[1] and (a.shape[2], g.shape[2]) == wanted
-
-    def elements_per_sample(self) -> int:
-        weight = self.module.weight
-        patches = 0 if self.kind.elementwise else self.positions * weight[0].numel()
-        return max(patches, self.g[0].numel())
-
-
-def _spans(calls: Sequence[Call], elements: int = 1) -> Iterator[slice]:
-    per_sample = max(elements, 1, *(call.elements_per_sample() for call in calls))
-    samples = max(1, _piece_elements(calls[0].g.device) // per_sample)
-    return (slice(start, start + samples) for start in range(0, len(calls[0].g), samples))
+    def damping(self, group: dict[str, Any]) -> float:
+        return float(group["damping"]) + self.l2_reg
 
 
 def _per_sample_gradients(roles: Roles, calls: Sequence[Call]) -> Iterator[list[Tensor]]:
     """D[n] for a few samples at a time, as [samples, elements] for each role. Calls are extra positions."""
-    for span in _spans(calls, sum(param.numel() for param in roles.values())):
+    for span in spans(calls, sum(param.numel() for param in roles.values())):
         totals: dict[str, Tensor] = {}
         for call in calls:
             g = call.outputs(span)
@@ -77,23 +45,16 @@ def _per_sample_gradients(roles: Roles, calls: Sequence[Call]) -> Iterator[list[
         yield [total.flatten(1) for total in totals.values()]
 
 
-def _add_gram(total: Tensor, rows: Tensor, alpha: float) -> None:
-    """total += alpha · rowsᵀ rows, on and above the diagonal's blocks, which saves up to 44% of the work."""
-    size = rows.shape[1]
-    block = max(256, -(-size // 8))
-    for start in range(0, size, block):
-        total[start : start + block, start:size].addmm_(rows[:, start : start + block].T, rows[:, start:], alpha=alpha)
-
-
-def _square(like: Tensor, size: int) -> Tensor:
-    return torch.zeros(size, size, dtype=working_dtype(like.dtype), device=like.device)
-
-
 class Shape:
     """A batch's statistics start as `zeros`, get each backward pass through `add`, and end in `finish`."""
 
-    is_matrix = False  # whether P multiplies by inverses, or else divides element by element
+    keeps_maxima = False  # whether `use_max_ema` and `use_sqrt_ema` act on it
+    needs_each_sample = True  # whether it matters which positions belong to one sample
     max_elements = math.inf  # of a layer's parameters together
+
+    def sides(self, roles: Roles) -> list[int]:
+        """Of the matrices that it must invert."""
+        return []
 
     def zeros(self, roles: Roles) -> list[Tensor]:
         raise NotImplementedError
@@ -104,13 +65,32 @@ class Shape:
     def finish(self, statistics: list[Tensor]) -> None:
         pass
 
-    def dampings(self, averages: list[Tensor], damping: float) -> list[Tensor]:
-        """What to add to the diagonal of each statistic that must be inverted."""
+    def problems(self, running: Running, group: dict[str, Any]) -> list[Damped]:
+        """The matrices to invert, which the caller does for all layers together."""
         return []
+
+    def inverse(self, running: Running, group: dict[str, Any], solutions: list[Tensor]) -> list[Tensor]:
+        """What P is kept as, given the inverses of its `problems`."""
+        return solutions
+
+    def divisors(self, roles: Roles, inverse: list[Tensor]) -> Roles:
+        """What the chain divides each role by. A shape that has none is applied by its `apply`."""
+        return {}
 
 
 class Diag(Shape):
     """C = mean of D ⊙ D, in each parameter's shape. The chain divides by it."""
+
+    keeps_maxima = True
+
+    def inverse(self, running: Running, group: dict[str, Any], solutions: list[Tensor]) -> list[Tensor]:
+        """V + λ. Where that is zero there is no curvature to go by, and P is the identity."""
+        values = running.maxima if group["use_max_ema"] and running.maxima else running.averages
+        damped = [(v.sqrt() if group["use_sqrt_ema"] else v) + running.damping(group) for v in values]
+        return [divisor.masked_fill_(divisor == 0, 1) for divisor in damped]
+
+    def divisors(self, roles: Roles, inverse: list[Tensor]) -> Roles:
+        return dict(zip(roles, inverse))
 
     def zeros(self, roles: Roles) -> list[Tensor]:
         return [torch.zeros_like(param, dtype=working_dtype(param.dtype)) for param in roles.values()]
@@ -119,23 +99,25 @@ class Diag(Shape):
         call = calls[0]
         if len(calls) == 1 and call.positions == 1 and not call.kind.elementwise:
             # D is an outer product, and so is its square.
-            pieces = ((call.outputs(span)[:, 0].square(), call.inputs(span)[:, 0].square()) for span in _spans(calls))
+            pieces = ((call.outputs(span)[:, 0].square(), call.inputs(span)[:, 0].square()) for span in spans(calls))
             squares = ([g.sum(0) if role == "bias" else g.T @ a for role in roles] for g, a in pieces)
         else:
             squares = ([d.square_().sum(0) for d in piece] for piece in _per_sample_gradients(roles, calls))
         for piece in squares:
             for statistic, square in zip(statistics, piece):
-                statistic.add_(square.reshape(statistic.shape), alpha=1 / len(call.g))
+                statistic.add_(square.reshape(statistic.shape), alpha=1 / call.samples)
 
 
 class MatrixShape(Shape):
     """A shape whose statistics are symmetric matrices, and whose P multiplies by their inverses."""
 
-    is_matrix = True
+    def zeros(self, roles: Roles) -> list[Tensor]:
+        first = next(iter(roles.values()))
+        return [first.new_zeros(side, side, dtype=working_dtype(first.dtype)) for side in self.sides(roles)]
 
     def finish(self, statistics: list[Tensor]) -> None:
         for matrix in statistics:
-            matrix.add_(matrix.triu_().triu(1).T)
+            mirror(matrix)
 
     def matrix_size(self, inverses: Sequence[Tensor]) -> tuple[int, int]:
         """The rows and columns of the matrix that P acts on."""
@@ -155,15 +137,15 @@ class Full(MatrixShape):
 
     max_elements = 8192
 
-    def zeros(self, roles: Roles) -> list[Tensor]:
-        return [_square(next(iter(roles.values())), sum(param.numel() for param in roles.values()))]
+    def sides(self, roles: Roles) -> list[int]:
+        return [sum(param.numel() for param in roles.values())]
 
     def add(self, statistics: list[Tensor], roles: Roles, calls: Sequence[Call], first_pass: bool) -> None:
         for piece in _per_sample_gradients(roles, calls):
-            _add_gram(statistics[0], torch.cat(piece, 1), 1 / len(calls[0].g))
+            add_gram(statistics[0], torch.cat(piece, 1), 1 / calls[0].samples)
 
-    def dampings(self, averages: list[Tensor], damping: float) -> list[Tensor]:
-        return [averages[0].new_full((), damping)]
+    def problems(self, running: Running, group: dict[str, Any]) -> list[Damped]:
+        return [Damped(average, average.new_full((), running.damping(group))) for average in running.averages]
 
     def matrix_size(self, inverses: Sequence[Tensor]) -> tuple[int, int]:
         return inverses[0].shape[-1], 1
@@ -179,28 +161,31 @@ class Full(MatrixShape):
 class Kron(MatrixShape):
     """A = mean of Σ a aᵀ and G = mean of g gᵀ, and P(d) = (G + √λ/π I)⁻¹ [d_weight | d_bias] (A + √λ π I)⁻¹."""
 
-    def zeros(self, roles: Roles) -> list[Tensor]:
-        first = next(iter(roles.values()))
-        return [_square(first, sum(param[0].numel() for param in roles.values())), _square(first, len(first))]
+    needs_each_sample = False
+
+    def sides(self, roles: Roles) -> list[int]:
+        outputs = len(next(iter(roles.values())))
+        return [sum(param.numel() for param in roles.values()) // outputs, outputs]
 
     def add(self, statistics: list[Tensor], roles: Roles, calls: Sequence[Call], first_pass: bool) -> None:
         a_factor, g_factor = statistics
-        samples, positions = len(calls[0].g), sum(call.positions for call in calls)
+        samples, rows = calls[0].samples, sum(len(call.g) * call.positions for call in calls)
         for call in calls:
-            for span in _spans([call]):
-                _add_gram(g_factor, call.outputs(span).flatten(0, 1), 1 / (samples * max(positions, 1)))
+            for span in spans([call]):
+                add_gram(g_factor, call.outputs(span).flatten(0, 1), 1 / max(rows, 1))
                 if first_pass and "weight" in roles:
                     a = call.inputs(span).flatten(0, 1)
-                    _add_gram(a_factor[: a.shape[1]], a, 1 / samples)
+                    add_gram(a_factor[: a.shape[1]], a, 1 / samples)
                     if "bias" in roles:
                         a_factor[:-1, -1].add_(a.sum(0), alpha=1 / samples)
         if first_pass and "bias" in roles:
-            a_factor[-1, -1].fill_(positions)
+            a_factor[-1, -1].fill_(rows / samples)
 
-    def dampings(self, averages: list[Tensor], damping: float) -> list[Tensor]:
-        a_mean, g_mean = (factor.diagonal().mean() for factor in averages)
+    def problems(self, running: Running, group: dict[str, Any]) -> list[Damped]:
+        a_mean, g_mean = (factor.diagonal().mean() for factor in running.averages)
         pi = torch.where((a_mean > 0) & (g_mean > 0), a_mean.sqrt() / g_mean.sqrt(), 1)
-        return [damping**0.5 * pi, damping**0.5 / pi]
+        root = running.damping(group) ** 0.5
+        return list(map(Damped, running.averages, (root * pi, root / pi)))
 
     def matrix_size(self, inverses: Sequence[Tensor]) -> tuple[int, int]:
         return inverses[1].shape[-1], inverses[0].shape[-1]

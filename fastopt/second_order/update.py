@@ -14,6 +14,7 @@ from fastopt.reference.chain import Chain, Config
 from fastopt.second_order.block import Block
 from fastopt.second_order.config import for_tensor
 from fastopt.second_order.cycle import Sums, blank
+from fastopt.second_order.layers import Kind
 from fastopt.second_order.precondition import Preconditioner
 
 _DTYPE_LIKE = {"divisor": "direction", "grad": "output"}
@@ -35,9 +36,9 @@ class Update:
         self._by_matrix: dict[Block, list[Tensor | None]] = {}
         self._rates = {block: config.lr for block, config in configs.items()}
         for block, group in groups.items():
-            inverse = inverses.get(block)
-            by_matrix = inverse is not None and block.is_matrix
-            divisors = dict(zip(block.roles, inverse)) if inverse and not by_matrix else {}
+            inverse, kind = inverses.get(block), cast(Kind, block.kind)
+            divisors = block.shape.divisors(block.roles, inverse) if block.shape and inverse else {}
+            by_matrix = inverse is not None and not divisors
             directions = {}
             # Those without a gradient are listed too, so that the plan outlasts layers that take turns.
             for role, param in zip(block.names or [""] * len(group["params"]), group["params"]):
@@ -45,13 +46,15 @@ class Update:
                 if (grad := sums.grads.get(param)) is not None:
                     directions[role] = grad if sums.owned else blank(param)
                     config = for_tensor(config, group, role, param, by_matrix)
-                    own = (directions[role], divisors.get(role), param.grad)
+                    own = (directions[role], kind.oriented(divisors[role]) if role in divisors else None, param.grad)
                 params.append(param)
                 tensor_configs.append(config)
                 for column, tensor in zip(columns.values(), own):
                     column.append(tensor)
             if by_matrix:
-                self._by_matrix[block] = [directions.get(role) for role in block.roles]
+                self._by_matrix[block] = [
+                    kind.oriented(directions[r]) if r in directions else None for r in block.roles
+                ]
         reached = [None if direction is None else param for param, direction in zip(params, columns["direction"])]
         columns["output"] = gradients.outputs(reached, columns["grad"])
         self.operands = Operands(params, list(range(len(params))), columns, _DTYPE_LIKE)
@@ -75,7 +78,9 @@ class Update:
         chains = {batch: self._chain_for(batch) for batch in stages}
         terms = {batch: stages[batch].raw_stage(batch, own) for batch, own in chains.items()}
         products = preconditioner.apply(self._by_matrix, clips)
-        kl_sum = sum_over_ranks(self._kl_sum(plan.sum_over_all(terms), products) if terms else None) if clips else None
+        kl_sum = None
+        if clips:  # a rank that owns no layer has no terms, and still joins the sum
+            kl_sum = sum_over_ranks(self._kl_sum(plan.sum_over_all(terms), products) if terms else None)
         for batch, own in chains.items():
             stages[batch].final_stage(batch, own, None if kl_sum is None else kl_sum.to(terms[batch]))
             torch.autograd.graph.increment_version(batch.having("direction", batch.params))

@@ -24,7 +24,7 @@ def launches(family):
                 for compensate in (True, "stochastic"):
                     variants.launch_first_order(dtype, dtype, compensate, variants=False, moments="8bit")
             elif family == "chain":
-                variants.launch_chain(dtype, dtype)
+                variants.launch_second_order(dtype, dtype)
             else:
                 variants.launch_first_order(dtype, dtype, variants=False)
             yield {"itemsize": dtype.itemsize, "tasks": tasks}

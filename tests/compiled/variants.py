@@ -36,10 +36,11 @@ def launch_first_order(dtype, grad_dtype, compensate=True, variants=True, moment
             take_a_step(cls(groups, **options, backend="triton", compensate=compensate), model)
 
 
-def launch_chain(dtype, grad_dtype, compensate=True):
+def launch_second_order(dtype, grad_dtype, compensate=True):
     model = model_of(dtype, grad_dtype)
     options = {"lars": True, "normalizing_weights": True, "kl_clip": 1.0, "backend": "triton", "compensate": compensate}
     take_a_step(fastopt.SecondOrderOptimizer(model, "Cov", {"Linear": "Diag"}, {}, **options), model)
+    take_a_step(fastopt.KFAC(model, backend="triton", compensate=compensate), model)
 
 
 def launch_merges(dtype, tasks, calls=1):
@@ -68,7 +69,7 @@ def main(capability, everything):
     for dtype, grad_dtype, compensate in steps:
         launch_first_order(dtype, grad_dtype, compensate, variants=everything or dtype == BF16)
         if everything or dtype == BF16:
-            launch_chain(dtype, grad_dtype, compensate)
+            launch_second_order(dtype, grad_dtype, compensate)
     for dtype, compensate, moments, transposed in small:
         launch_first_order(dtype, dtype, compensate, everything, moments, transposed)
     for arguments in merges:

@@ -82,6 +82,9 @@ def test_tasks_go_by_name_or_index(cls):
     method.merge()
     assert_same(params[0].grad, expected)
     assert (method.num_tasks, method.task_names) == (3, NAMES)
+    method.backward([None] * 3)
+    method.merge()
+    assert method.last_merge is None
 
 
 @pytest.mark.parametrize("names", [["a", "a"], [], {"a", "b"}, "ab", [0, 1], list(map(str, range(65)))])
@@ -280,10 +283,19 @@ def test_what_is_neither_an_optimizer_nor_parameters_is_refused(given):
 
 @each(KINDS[:2])
 def test_a_monitor_reads_a_rate_that_reaches_no_checkpoint_or_other_optimizer(cls):
-    groups = [{"params": parameters()}]
+    groups = [{"params": iter(parameters())}]
     method = build(cls, groups, 2, steps=False)
     assert method.param_groups[0]["lr"] == 0 and "lr" not in method.state_dict()["param_groups"][0]
-    assert torch.optim.SGD(groups, lr=0.5).param_groups[0]["lr"] == 0.5
+    (group,) = torch.optim.SGD(groups, lr=0.5).param_groups
+    assert (group["lr"], len(group["params"])) == (0.5, 2)
+    assert build(cls, [group], 2, steps=False).param_groups[0] is group
+
+
+def test_a_checkpoint_without_an_optimizers_settings_keeps_the_receivers():
+    params = parameters()
+    method = build(fastopt.GradVac, params, 2)
+    method.load_state_dict(fastopt.GradVac(params, 2).state_dict())
+    assert method.param_groups[0]["momentum"] == 0.5
 
 
 @each(KINDS[:2])

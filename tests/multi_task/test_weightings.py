@@ -69,11 +69,14 @@ def test_a_torchjd_weighting_gives_its_aggregators_result_and_resumes(name, back
     for _ in range(3):
         weighting = getattr(aggregation, f"{name}Weighting")()
         method = fastopt.GradientSurgery(params, 2, weighting, scaler=scaler, backend=backend)
+        blank = method.state_dict()
         if saved:
             method.load_state_dict(saved)
         jacobian = randn(2, 6)
         assert_close(merged(method, params, jacobian[:, None])[0] / 1024, oracle(jacobian.double()).float())
         saved = through_disk(method.state_dict())
+    method.load_state_dict(blank)
+    assert not weighting.state_dict()
 
 
 def test_a_weighting_sees_each_unscaled_matrix_that_is_finite_and_not_zero(backend):

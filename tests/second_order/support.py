@@ -13,7 +13,9 @@ EVERYTHING = {
 
 
 def shapes(shape):
-    return {"Linear": shape, "Conv2d": shape} | dict.fromkeys(NORMS, shape and "Diag")
+    return dict.fromkeys(["Linear", "Conv1D", "Conv1d", "Conv2d", "Conv3d"], shape) | dict.fromkeys(
+        NORMS, shape and "Diag"
+    )
 
 
 def mlp(dtype=torch.float32, activation=nn.Tanh):

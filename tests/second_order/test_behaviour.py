@@ -373,7 +373,8 @@ def test_passes_that_cannot_be_joined_do_not_go_unnoticed():
     with pytest.warns(UserWarning, match="Add the losses first"):
         optimizer.step()
     loss = optimizer.model(data).mean()
-    (slope,) = torch.autograd.grad(loss, data, retain_graph=True)
+    loss.backward(retain_graph=True)
+    slope = data.grad
     with pytest.raises(RuntimeError, match="cannot be joined"):
         (loss + optimizer.model(data + slope).mean()).backward()
 

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import fastopt
-from fastopt.second_order import shapes as shapes_module
+from fastopt.second_order import signals
 from tests.second_order.support import batch, build, closure_for, curvatures, mlp, run
 from tests.support import DEVICE, assert_close, assert_same, golden, randn
 
@@ -67,6 +67,8 @@ LAYERS = {
     "conv_same": (lambda: nn.Conv2d(2, 3, (2, 3), padding="same"), (2, 4, 3)),
     "conv_reflect": (lambda: nn.Conv2d(2, 2, 3, padding=(1, 2), padding_mode="reflect"), (2, 4, 4)),
     "conv_circular": (lambda: nn.Conv2d(1, 2, 2, padding="same", padding_mode="circular"), (1, 3, 3)),
+    "conv1d": (lambda: nn.Conv1d(2, 3, 2, stride=2, padding=1), (2, 5)),
+    "conv3d": (lambda: nn.Conv3d(2, 2, (1, 2, 2)), (2, 2, 3, 2)),
     "batchnorm_3d": (lambda: shifted(nn.BatchNorm1d(3)), (3, 4)),
     "batchnorm2d": (lambda: shifted(nn.BatchNorm2d(3)), (3, 2, 2)),
     "layernorm": (lambda: shifted(nn.LayerNorm((2, 3))), (4, 2, 3)),
@@ -102,7 +104,7 @@ def exact_block(model, data, target, curv_type):
 @pytest.mark.parametrize("curv_type", ["Cov", "Fisher", "Hessian"])
 @pytest.mark.parametrize("shape", ["", "Diag"], ids=["full", "Diag"])
 def test_blocks_match_per_sample_gradients(name, curv_type, shape, monkeypatch):
-    monkeypatch.setattr(shapes_module, "_piece_elements", lambda device: 100)
+    monkeypatch.setattr(signals, "_piece_elements", lambda device: 100)
     model, data, target = around(name)
     expected = exact_block(model, data, target, curv_type)
     own = [param for param in model[0].parameters() if param.requires_grad]
@@ -123,7 +125,7 @@ def test_kronecker_factors_match_autograds_patches(name):
     model, data, target = around(name)
     layer = model[0]
     params = {n: p.detach() for n, p in layer.named_parameters() if p.requires_grad}
-    channel = 1 if isinstance(layer, nn.Conv2d) else -1
+    channel = 1 if "conv" in name else -1
     # The derivative of one output channel by that channel's own parameters is the patch.
     jacobians = jacrev(lambda p: functional_call(layer, p, data).select(channel, 0).flatten())(params)
     a = torch.cat([each[:, 0].reshape(len(each), -1) for each in jacobians.values()], 1)
@@ -249,7 +251,7 @@ def test_an_input_that_is_overwritten_under_autocast_is_still_captured():
 def test_extra_memory_does_not_grow_with_batch_size_times_parameters(shape, monkeypatch):
     from bench.counts import peak_bytes
 
-    monkeypatch.setattr(shapes_module, "_piece_elements", lambda device: 1 << 16)
+    monkeypatch.setattr(signals, "_piece_elements", lambda device: 1 << 16)
     layer = nn.Conv2d(16, 8, 3, padding=1).to(DEVICE)
     optimizer = build(nn.Sequential(layer, nn.Flatten()), shape=shape)
     extra = []

@@ -30,6 +30,8 @@ def make(kind, model, **options):
         return kind(model, "Cov", {"Linear": "Kron"}, {"damping": 0.1, "ema_decay": 0.5}, lr=0.02, momentum=0.5)
     if kind is fastopt.GradVac:
         return kind(fastopt.Lamb(model.parameters(), **OPTIONS), 2, beta=0.3)
+    if kind is fastopt.KFAC:
+        return kind(model, **OPTIONS, curvature_interval=2, inverse_interval=3)
     return kind(model.parameters(), **OPTIONS, **options)
 
 
@@ -98,12 +100,13 @@ def test_trainer_resumes_8_bit_moments(backend, tmp_path):
     assert trainers[1].optimizer.state[trainers[1].model.trunk[1].weight]["exp_avg_codes"].dtype == torch.int8
 
 
+@pytest.mark.parametrize(("cls", "accumulate"), [(fastopt.SecondOrderOptimizer, 1), (fastopt.KFAC, 2)])
 @pytest.mark.usefixtures("trainer_on_one_gpu")
-def test_trainer_with_the_second_order_optimizer(tmp_path):
+def test_trainer_with_a_second_order_optimizer(cls, accumulate, tmp_path):
     def build(trainer, model, common):
-        return trainer(model, optimizers=(make(fastopt.SecondOrderOptimizer, model), None), **common)
+        return trainer(model, optimizers=(make(cls, model), None), **common)
 
-    check_trainer(tmp_path, 1, build, plain_loop(fastopt.SecondOrderOptimizer, 1, 0.5))
+    check_trainer(tmp_path, accumulate, build, plain_loop(cls, accumulate, 0.5))
 
 
 @pytest.mark.parametrize("balance", [False, True], ids=["GradVac", "MetaBalance"])
@@ -148,7 +151,7 @@ def automatic(kind, **options):
     return Module()
 
 
-@each([*ALGORITHMS, fastopt.SecondOrderOptimizer])
+@each([*ALGORITHMS, fastopt.KFAC, fastopt.SecondOrderOptimizer])
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "scaled"])
 def test_lightning_clips_mixes_precision_and_resumes(cls, precision, tmp_path):
     accumulate = 1 if cls is fastopt.SecondOrderOptimizer else 2

@@ -1,3 +1,4 @@
+import inspect
 import math
 import warnings
 from unittest import mock
@@ -103,6 +104,38 @@ def check_one_ranks_trouble():
 
 def test_one_ranks_overflow_or_failed_factorisation_harms_no_other(ranks):
     ranks(3, check_one_ranks_trouble)
+
+
+def check_balanced():
+    def deep():
+        torch.manual_seed(0)
+        return nn.Sequential(*map(nn.Linear, [4, 2, 2, 9, 8], [2, 2, 9, 8, 3]))
+
+    size, rank = dist.get_world_size(), dist.get_rank()
+    optimizer, resumed = (distributed(deep(), placement="balanced", **EVERYTHING) for _ in range(2))
+    # The layers' sums of n³ are 133, 35, 756, 1,512 and 756.
+    owned = [[[0, 3], [1, 2, 4]], [[3], [0, 2], [1, 4]]][size - 2][rank]
+    assert list(map(id, optimizer.local_param_groups)) == [id(optimizer.param_groups[index]) for index in owned]
+    run(optimizer, own_seeds(2))
+    in_order = distributed(deep(), **EVERYTHING)
+    for each, saved in ((resumed, optimizer.state_dict()), (in_order, optimizer.full_state_dict())):
+        each.model.load_state_dict(optimizer.model.state_dict())
+        each.load_state_dict(through_disk(saved))
+    result = run(optimizer, own_seeds(1, 2))
+    assert_same(run(resumed, own_seeds(1, 2)), result)
+    assert_close(run(in_order, own_seeds(1, 2)), result)
+    assert_close(run(build(deep(), acc_steps=size, **EVERYTHING), range(3 * size)), result, 1e-5)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_balanced_placement_gives_the_same_updates_and_resumes(size, ranks):
+    ranks(size, check_balanced)
+
+
+def test_the_distributed_class_shows_the_same_signature():
+    classes = (fastopt.SecondOrderOptimizer, fastopt.DistributedSecondOrderOptimizer)
+    one, several = (list(inspect.signature(cls).parameters.values()) for cls in classes)
+    assert several[:-2] == one
 
 
 def resumable(cls=fastopt.DistributedSecondOrderOptimizer):

@@ -1,0 +1,75 @@
+"""Taking a plan's batches through an algorithm's step together, each on its own backend."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from fastopt.core import backends, config, sharding
+from fastopt.core.batch import Batch
+from fastopt.core.declarations import Algorithm
+from fastopt.core.plan import Plan
+from fastopt.core.stages import OverAllTensors, Stages, Step
+
+
+def rehearse(plan: Plan, algorithm: Algorithm, step: Step, backend: str) -> None:
+    """See `Plan.try_kernels`."""
+
+    def run_alone(batch: Batch) -> None:
+        stages = _stages(plan, batch, algorithm, step)
+        with suppress(StopIteration):
+            request = next(stages)
+            while True:
+                request = stages.send(request.values)
+
+    plan.try_kernels(backend, run_alone)
+
+
+def run(
+    plan: Plan,
+    algorithm: Algorithm,
+    step: Step,
+    sum_over_all: Callable[[Plan, dict[Batch, Tensor]], Tensor] = Plan.sum_over_all,
+) -> None:
+    """Answer what the batches ask for between their stages. The counters of `step` come from the plan."""
+    stages = {batch: _stages(plan, batch, algorithm, step) for batch in plan.batches}
+    answers: dict[Batch, Any] = dict.fromkeys(stages)
+    while True:
+        requests = {}
+        for batch, answer in answers.items():
+            try:
+                requests[batch] = stages[batch].send(answer)
+            except StopIteration:
+                continue
+        if not requests:
+            break
+        values = {batch: request.values for batch, request in requests.items()}
+        if any(isinstance(request, OverAllTensors) for request in requests.values()):
+            total = sum_over_all(plan, values)
+            answers = {batch: total if total is value else total.to(value) for batch, value in values.items()}
+        else:
+            answers = plan.sum_over_shards(values)
+    for batch in plan.batches:
+        increment_version(batch.having("grad", batch.params))
+
+
+def _stages(plan: Plan, batch: Batch, algorithm: Algorithm, step: Step) -> Stages:
+    """With the step's tensors on the batch's device."""
+    device, advances = batch.device, plan.advances[batch]
+    counters = plan.counters if all(advances) else [counter.to(device) for counter in plan.counters]
+    scaling = _float_on(device, step.grad_scale), _float_on(device, step.found_inf)
+    own = Step(
+        config.with_rates_on(device, step.configs), counters, advances, *scaling, step.clipping, step.preconditioners
+    )
+    return backends.module(batch.backend, "first_order").take_step(batch, algorithm, own)
+
+
+def _float_on(device: torch.device, value: Any) -> Tensor | None:
+    if value is None:
+        return None
+    if not isinstance(value, Tensor):
+        return torch.full((), value, dtype=torch.float32, device=device) if value else None
+    return sharding.local(value).to(device, torch.float32).reshape(())

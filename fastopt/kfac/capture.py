@@ -1,0 +1,61 @@
+"""Summing A = Σ a aᵀ and G = Σ g gᵀ over the rows of every call and backward pass since the last step."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastopt.compat import autograd
+from fastopt.compat.precision import full_precision
+from fastopt.kfac.layers import Layer
+from fastopt.second_order import layers as kinds
+from fastopt.second_order import taps
+from fastopt.second_order.signals import Call, add_gram, spans
+
+Sums = dict[Layer, list[Tensor]]  # one for each of a layer's factors, as `add_gram` leaves them
+
+
+class Capture(taps.Listener):
+    def __init__(self, current_layers: Callable[[], list[Layer]]) -> None:
+        super().__init__()
+        self._current_layers = weakref.WeakMethod(current_layers)
+        self.clear()
+
+    def clear(self) -> None:
+        self._accumulated: Sums = {}
+        self._returned: Sums = {}  # by `autograd.grad`, as the multi-task classes get their gradients
+        self._passes: dict[Layer, int | None] = {}
+
+    def sums(self) -> Sums:
+        """Of the layers that have a gradient."""
+        return {
+            layer: own for layer, own in (self._returned | self._accumulated).items() if layer.weight.grad is not None
+        }
+
+    def site_for(self, layer: Layer, x: Tensor, output: Any) -> taps.Site | None:
+        if layer.module.weight is not layer.weight and (current := self._current_layers()):
+            layer = next((each for each in current() if each.module is layer.module), layer)
+        is_wanted = layer.weight.requires_grad and layer.module.weight is layer.weight and isinstance(output, Tensor)
+        return taps.Site(self, layer, layer.weight) if is_wanted else None
+
+    def record(self, site: taps.Site, x: Tensor, g: Tensor, accumulates: bool) -> None:
+        layer: Layer = site.layer
+        sums, backward = self._accumulated if accumulates else self._returned, autograd.current_backward_pass()
+        if accumulates and layer.weight.grad is None and self._passes.get(layer) != backward:
+            sums.pop(layer, None)  # those gradients were thrown away, as after an overflow
+        self._passes[layer] = backward
+        module, kind = layer.module, layer.kind
+        call = Call(module, kind, kind.batched(module, x), kind.batched(module, g), layer.dtype)
+        if g.numel() == 0 or not (kinds.is_stock(module) or call.fits_its_layer()):
+            return
+        with torch.no_grad(), full_precision(g.device):
+            if layer not in sums:
+                sums[layer] = layer.blank_sums()
+            for span in spans([call]):
+                a, g = call.inputs(span).flatten(0, 1), call.outputs(span).flatten(0, 1)
+                a = a.where(g.abs().amax(1, keepdim=True) != 0, 0)  # such as padding
+                rows = [a] * len(layer.inputs) + [g] * len(layer.outputs)
+                for total, factor, own in zip(sums[layer], layer.factors, rows):
+                    add_gram(total, own[:, factor.span])

@@ -1,0 +1,288 @@
+"""KFAC: its settings, and the order of a step."""
+
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT
+
+from fastopt.compat.dynamo import never_compiled
+from fastopt.compat.optimizer import then
+from fastopt.compat.precision import full_precision
+from fastopt.core import checkpoint, checks, config, driver
+from fastopt.core.batch import WORKING, Operands
+from fastopt.core.declarations import Slot
+from fastopt.core.optimizer import Group, Optimizer
+from fastopt.core.stages import Step
+from fastopt.kfac import factors, summary
+from fastopt.kfac.capture import Capture
+from fastopt.kfac.layers import Layer, Verdict, survey
+from fastopt.kfac.products import Products
+from fastopt.kfac.ranks import Ranks
+from fastopt.reference.kfac import KFAC as ALGORITHM
+from fastopt.reference.kfac import Config
+from fastopt.second_order import refusals
+
+_UPDATES = "updates"  # in a checkpoint's first group
+_WITHOUT_SHARDS = "Use DDP, or fastopt.AdamW under FSDP"
+
+
+class KFAC(Optimizer):
+    """AdamW whose linear layers and convolutions step in K-FAC's direction (Martens and Grosse, 2015).
+
+    With Ā and Ḡ the running second moments of a layer's inputs and of its output's gradients, the direction of its
+    weight is (Ḡ + δI)⁻¹ · m · (Ā + δI)⁻¹, rescaled to the norm of AdamW's (Agarwal et al., 2020). So learning rates
+    carry over from AdamW, and every other parameter takes AdamW's step. It needs no closure.
+
+    Args:
+        model: The module, on whose layers it puts hooks.
+        lr: The learning rate, as for AdamW.
+        betas: The decay rates of AdamW's two moments.
+        eps: Added to the root of the second moment.
+        weight_decay: Decoupled, as in AdamW.
+        params: Parameters or groups, as for AdamW. Left out, they are the model's.
+        damping: δ, beside factors whose diagonals have a mean of 1.
+        factor_decay: The share of Ā and Ḡ that a new capture keeps.
+        curvature_interval: Inputs and gradients are captured on updates 1, 1 + n, and so on.
+        inverse_interval: The factors are inverted on updates 1, 1 + n, and so on.
+        max_factor_size: A wider side is cut into equal blocks. A layer that would need over four takes AdamW's step.
+        skip_layers: Names or classes of modules that take AdamW's step.
+        process_group: The ranks that DDP averages over: a group, None for the default one, or False for none.
+        backend: "auto", "triton" or "reference", for the element-wise work.
+        compensate: Whether 16-bit weights keep what rounding drops.
+    """
+
+    _dtypes = checks.FLOATS_AND_COMPLEX
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.95),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+        *,
+        params: ParamsT | None = None,
+        damping: float = 0.1,
+        factor_decay: float = 0.7,
+        curvature_interval: int = 5,
+        inverse_interval: int = 10,
+        max_factor_size: int = 4096,
+        skip_layers: Collection[str | type] = (),
+        process_group: Any = None,
+        backend: str = "auto",
+        compensate: bool = True,
+    ) -> None:
+        refusals.model(self._name, model)
+        refusals.shards(self._name, model, _WITHOUT_SHARDS)
+        self.model, self.curvature_interval, self.inverse_interval = model, curvature_interval, inverse_interval
+        self._check_intervals()
+        self._max_factor_size = checks.integer("max_factor_size", max_factor_size)
+        self._skip_layers = [skip_layers] if isinstance(skip_layers, str | type) else list(skip_layers)
+        self._ranks, self._updates, self._is_torn = Ranks(process_group), 0, False
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        defaults |= {"damping": damping, "factor_decay": factor_decay}
+        self._capture: Capture | None = None
+        super().__init__(model.parameters() if params is None else params, defaults, backend, compensate)
+        self._attach()
+
+    def _mark_whole(self) -> None:
+        self._is_torn = False
+
+    @then(_mark_whole)
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient, after running `closure`, whose result is returned."""
+        result = self._run_closure(closure)
+        self._step()
+        return result
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients, and what was captured along with them."""
+        self._listener.clear()
+        self._is_torn = False
+        super().zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Add parameters, which may be those of layers that have joined the model."""
+        super().add_param_group(param_group)
+        if self._capture is not None:
+            self._follow_model()
+
+    def summary(self) -> str:
+        """A table of the model's layers: the method that each gets, why, and the bytes of its state."""
+
+        def bytes_of(param: Tensor) -> int:
+            slots = () if nn.parameter.is_lazy(param) else self._all_slots(param, self.defaults)
+            return sum(torch.Size(slot.shape_for(param)).numel() * slot.dtype_for(param).itemsize for slot in slots)
+
+        def waits(weight: Tensor) -> bool:
+            return self._updates > 0 and not self.state.get(weight, {}).get(factors.READY)
+
+        return summary.table(self._survey(), self._listing()[0], bytes_of, waits)
+
+    def close(self) -> None:
+        """Remove the hooks from the model, as dropping the optimizer does. It cannot step afterwards."""
+        self._listener.close()
+        self._listener.clear()
+
+    # The model
+
+    @property
+    def _listener(self) -> Capture:
+        assert self._capture is not None
+        return self._capture
+
+    def _attach(self) -> None:
+        self._capture = Capture(self._follow_model)
+        self._followed: list[Any] | None = None
+        self._layers: list[Layer] = []
+        self._products: dict[Layer, Products] = {}
+        self._follow_model()
+
+    def _survey(self) -> list[Verdict]:
+        return list(survey(self.model, self._listing()[0], self._skip_layers, self._max_factor_size))
+
+    def _follow_model(self) -> list[Layer]:
+        """Find the layers again if parameters have been added, replaced or given a shape."""
+        self._listener.active = self._updates % self.curvature_interval == 0
+        params = self._listing()[0]
+        listed = [*map(id, params), *map(type, params)]
+        if listed == self._followed and all(layer.weight.shape == layer.shape for layer in self._layers):
+            return self._layers
+        refusals.shards(self._name, self.model, _WITHOUT_SHARDS)
+        old = {(id(layer.weight), layer.shape): layer for layer in self._layers}  # whose sums may be under way
+        found = [verdict.layer for verdict in self._survey() if verdict.layer is not None]
+        self._layers = [old.get((id(layer.weight), layer.shape), layer) for layer in found]
+        self._followed, self._products = listed, {}
+        if self._listener.close.alive:
+            self._listener.attach(self._layers)
+        return self._layers
+
+    # Settings
+
+    def _config(self, group: Group) -> Config:
+        checks.NON_NEGATIVE.check("damping", group["damping"])
+        checks.FRACTION.check("factor_decay", group["factor_decay"])
+        return config.read(Config, group)
+
+    def _slots(self, group: Group) -> Sequence[Slot]:
+        return ALGORITHM.slots
+
+    def _check_intervals(self) -> None:
+        checks.integer("curvature_interval", self.curvature_interval)
+        checks.integer("inverse_interval", self.inverse_interval)
+
+    # A step
+
+    @never_compiled
+    def _step(self) -> None:
+        if not self._listener.close.alive:
+            raise refusals.closed(self._name)
+        if self._is_torn:
+            raise refusals.torn(self._name)
+        self._check_intervals()
+        configs, (params, groups) = list(map(self._config, self.param_groups)), self._listing()
+        self._refuse_capture(params)
+        for wrapper in self._listener.ddp_wrappers:
+            self._ranks.check_wrapper(wrapper)
+        if self._updates == 0:  # FSDP2 may have replaced the model's parameters, and left the groups their old ones
+            refusals.shards(self._name, self.model, _WITHOUT_SHARDS)
+        places = {id(param): place for place, param in reversed(list(enumerate(params)))}
+        layers = {layer: places[id(layer.weight)] for layer in self._follow_model() if layer.weight.requires_grad}
+        with torch.no_grad(), full_precision(*{param.device for param in params}):
+            entries, failed = self._refreshed({layer: self.param_groups[groups[at]] for layer, at in layers.items()})
+            grads, preconditioners = [param.grad for param in params], {}
+            directions: list[Tensor | None] = [None] * len(params)
+            for layer, place in layers.items():
+                state = entries.get(layer) or self.state[layer.weight]
+                if state[factors.READY]:
+                    groups[place] += len(configs)
+                    if grads[place] is not None:
+                        directions[place] = torch.empty_like(layer.weight, dtype=layer.dtype)
+                        preconditioners[place] = self._products_of(layer, state)
+            configs += [each._replace(preconditioned=True) for each in configs]
+            operands = Operands(params, groups, {"grad": grads, "direction": directions}, {"direction": WORKING})
+            with self._planned(operands) as plan:
+                step = Step(configs, [], [], None, None, None, preconditioners)
+                driver.rehearse(plan, ALGORITHM, step, self.backend)
+                self._is_torn = True
+                for layer, own in entries.items():
+                    self.state[layer.weight].update(own)
+                driver.run(plan, ALGORITHM, step)
+        self._updates += 1
+        self._listener.clear()
+        self._listener.active = self._updates % self.curvature_interval == 0
+        for layer in failed:
+            warnings.warn(
+                f"The factors of layer {layer.name!r} could not be inverted, so it keeps its previous inverses, or "
+                "AdamW's step. Raise the damping.",
+                stacklevel=2,
+            )
+
+    def _refreshed(self, groups: dict[Layer, Group]) -> tuple[dict[Layer, factors.Entries], list[Layer]]:
+        """This update's new entries of the state, which it leaves as it is, and the layers that failed to invert."""
+        captures, inverts = (self._updates % each == 0 for each in (self.curvature_interval, self.inverse_interval))
+        due = [
+            each
+            for each in groups
+            if captures or inverts or not factors.is_fitted(each, self.state.get(each.weight, {}))
+        ]
+        if not all(self.state.get(layer.weight) for layer in due):
+            self._follow_swapped_parameters()
+        entries = {layer: factors.fitted(layer, self.state.get(layer.weight, {})) for layer in due}
+        if captures:
+            sums = self._listener.sums()
+            if self._ranks.averages:  # in copies, so that a step can be tried again
+                sums = {
+                    layer: list(map(Tensor.clone, sums[layer])) if layer in sums else layer.blank_sums()
+                    for layer in due
+                }
+                self._ranks.add_up([total for own in sums.values() for total in own])
+            for layer in filter(sums.__contains__, due):
+                factors.blend(layer, entries[layer], sums[layer], float(groups[layer]["factor_decay"]))
+        dampings = {layer: float(group["damping"]) for layer, group in groups.items()}
+        return entries, factors.invert(entries, dampings, self._ranks) if inverts else []
+
+    def _products_of(self, layer: Layer, state: dict[str, Any]) -> Products:
+        if layer not in self._products or not self._products[layer].are_of(state):
+            self._products[layer] = Products(layer, state)
+        return self._products[layer]
+
+    # Checkpoints
+
+    def _fill_state(self) -> None:
+        super()._fill_state()
+        for layer in self._follow_model():
+            if state := self.state.get(layer.weight):
+                state.update(factors.fitted(layer, state))
+
+    def _own_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        state_dict["param_groups"][0][_UPDATES] = self._updates
+        return state_dict
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        checkpoint.check_groups(self._name, self.param_groups, state_dict)
+        groups = [dict(group) for group in state_dict["param_groups"]]
+        if type(updates := groups[0].pop(_UPDATES, None)) is not int or updates < 0:
+            raise checkpoint.refuse(self._name, f"its first group has no count of {_UPDATES}, so it is not KFAC's")
+        saved, layers = dict(checkpoint.saved_states(self.param_groups, state_dict)), []
+        for layer in self._follow_model():
+            if factors.READY in (state := saved[layer.weight]):
+                layers.append(layer)
+                if problem := factors.misfit(layer, state):
+                    raise checkpoint.refuse(self._name, f"{problem}; match max_factor_size")
+        super()._load(state_dict | {"param_groups": groups})
+        for layer in layers:
+            self.state[layer.weight].update(factors.fitted(layer, self.state[layer.weight]))
+        self._updates, self._is_torn, self._products = updates, False, {}
+        self._listener.clear()
+        self._follow_model()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | dict.fromkeys(("_capture", "_layers", "_products", "_followed"))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._attach()
