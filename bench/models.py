@@ -61,7 +61,7 @@ def resnet18(width: int = 64) -> nn.Module:
 
 
 def small_convnet(width: int = 16) -> nn.Module:
-    """For 32×32 images. It has no biases, so that ASDL, which keeps a block of their own for them, does the same work."""
+    """For 32×32 images. It has no biases, for which ASDL keeps separate blocks, so that both do the same work."""
     layers = []
     for before, after in itertools.pairwise([3, width, 2 * width, 4 * width]):
         layers += [nn.Conv2d(before, after, 3, padding=1, bias=False), nn.ReLU(), nn.MaxPool2d(2)]

@@ -7,7 +7,16 @@ from fastopt.first_order import registry
 
 
 def register_with_timm() -> None:
-    """Add "fastlamb", "fastadamw", "fastradam" and "fastrangerlars" to the names that `create_optimizer_v2` knows."""
+    """Let timm's `create_optimizer_v2` build `"fastadamw"`, `"fastlamb"`, `"fastradam"` and `"fastrangerlars"`.
+
+    Example:
+        >>> import torch, fastopt
+        >>> model = torch.nn.Linear(8, 2)
+        >>> from timm.optim import create_optimizer_v2
+        >>> fastopt.register_with_timm()
+        >>> type(create_optimizer_v2(model, "fastlamb", lr=1e-3)) is fastopt.Lamb
+        True
+    """
     for name, cls in registry.by_algorithm().items():
         takes = inspect.signature(cls).parameters
         # timm reads only what follows the last underscore, so "fast_lamb" would select its own.

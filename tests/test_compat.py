@@ -1,8 +1,10 @@
 """Each private API that `fastopt/compat` relies on. A failure here means that a new version has changed it."""
 
 import ast
+import copy
 import functools
 import math
+import pickle
 import types
 import warnings
 
@@ -26,8 +28,11 @@ from fastopt.compat import (
     grad_scaler,
     guards,
     modules,
+    precision,
     tensors,
+    transformers,
 )
+from fastopt.compat import hooks as accumulation_hooks
 from fastopt.compat import optimizer as hooks
 from tests.support import DEVICE, ROOT, assert_close, assert_same, parameters, train
 
@@ -199,6 +204,77 @@ def test_autograds_state_is_seen():
     assert not autograd.is_transforming()
 
 
+def test_a_pass_tells_what_becomes_of_a_gradient():
+    weight, other, seen = nn.Parameter(torch.ones(())), nn.Parameter(torch.ones(())), []
+    loss = weight * other
+    loss.register_hook(lambda _: seen.append(autograd.fate_of_gradient(weight)))
+    loss.backward(retain_graph=True)
+    for inputs in ([weight], [other]):
+        loss.backward(inputs=inputs, retain_graph=True)
+        torch.autograd.grad(loss, inputs, retain_graph=True)
+    assert seen == ["accumulated", "accumulated", "returned", "not needed", "not needed"]
+
+
+def test_a_reentrant_checkpoints_first_pass_is_told_from_evaluation():
+    seen = []
+    checkpoint(lambda x: x + (seen.append(autograd.is_inside_a_function()) or 1), parameters()[0], use_reentrant=True)
+    for context in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with context():
+            seen.append(autograd.is_inside_a_function())
+    assert seen == [True, False, False, False]
+
+
+def test_hooks_that_follow_accumulation_can_be_suspended_and_run():
+    leaf, seen = nn.Parameter(torch.ones(())), []
+    leaf.register_post_accumulate_grad_hook(lambda own: seen.append(own.grad.item()))
+    resume = accumulation_hooks.suspend(leaf)
+    leaf.backward()
+    resume()
+    leaf.backward()
+    accumulation_hooks.run([leaf, torch.ones(())])
+    assert seen == [2, 2]
+
+
+def test_a_hidden_hook_runs_and_is_not_copied():
+    class Double:
+        def __call__(self, module, args, output):
+            return 2 * output
+
+    module, x = nn.Identity(), torch.ones(())
+    module.register_forward_hook(Double())
+    modules.hide_forward_hooks(module, Double)
+    assert [each(x) for each in (module, copy.deepcopy(module), pickle.loads(pickle.dumps(module)))] == [2, 1, 1]
+
+
+def test_a_step_is_finished_after_its_hooks_which_run_once():
+    events = []
+
+    class Finishing(torch.optim.SGD):
+        @hooks.then(lambda _: events.append("finished"))
+        def step(self):
+            events.append("step")
+
+    optimizer = Finishing(parameters())
+    optimizer.register_step_post_hook(lambda *_: events.append("hook"))
+    optimizer.step()
+    assert events == ["step", "hook", "finished"]
+
+
+def test_full_precision_turns_tf32_off_and_back_on():
+    torch.set_float32_matmul_precision("high")
+    try:
+        with precision.full_precision(DEVICE):
+            assert not torch.backends.cuda.matmul.allow_tf32
+        assert torch.backends.cuda.matmul.allow_tf32 and torch.get_float32_matmul_precision() == "high"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_gpt2s_linear_layer_is_found():
+    block = pytest.importorskip("transformers.models.gpt2.modeling_gpt2")
+    assert transformers.conv1d() is block.Conv1D
+
+
 def test_private_parts_of_modules():
     assert modules.padding_of(nn.Conv2d(1, 1, (2, 5), padding="same")) == [2, 2, 0, 1]
     assert modules.is_batch_norm(nn.SyncBatchNorm(2)) and not modules.is_batch_norm(nn.InstanceNorm1d(2))
@@ -207,7 +283,7 @@ def test_private_parts_of_modules():
 
 def test_a_scalers_scale_and_records():
     scaler, optimizer = torch.amp.GradScaler("cpu", init_scale=8.0), torch.optim.SGD([x := nn.Parameter(torch.ones(1))])
-    assert grad_scaler.scale_of(scaler) is None
+    assert grad_scaler.scale_of(scaler) is None and scaler.state_dict().keys() == grad_scaler.STATE.keys()
     assert grad_scaler.scale_for(scaler, [torch.ones(1, device="meta"), x]) == grad_scaler.scale_of(scaler) == 8
     wrapper, x.grad = types.SimpleNamespace(param_groups=optimizer.param_groups), torch.tensor([8.0])
     scaler.unscale_(wrapper)

@@ -1,7 +1,7 @@
 """The hooks of `torch.optim.Optimizer`, for classes that step, save and load in their own way."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from torch.optim import Optimizer
@@ -20,7 +20,7 @@ def save_with_hooks(optimizer: Optimizer, save: Callable[[], StateDict]) -> Stat
 
 
 def load_with_hooks(optimizer: Optimizer, state_dict: StateDict, load: Callable[[StateDict], None]) -> None:
-    state_dict = state_dict.copy()
+    state_dict = dict(state_dict) if isinstance(state_dict, Mapping) else state_dict  # `load` refuses any other
     for pre_hook in optimizer._optimizer_load_state_dict_pre_hooks.values():
         if (changed := pre_hook(optimizer, state_dict)) is not None:
             state_dict = changed

@@ -1,13 +1,14 @@
-"""Reading a `state_dict`: checking that it fits, and copying it into tensors that graphs may hold."""
+"""Checking that a `state_dict` is whole and fits, before any of it is loaded."""
 
-import copy
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastopt.core import checks, sharding
+from fastopt.core import checks
 from fastopt.core.declarations import Slot
 
 
@@ -43,13 +44,32 @@ def refuse(owner: str, problem: str) -> ValueError:
     return ValueError(f"{owner} cannot load this checkpoint: {problem}. Nothing has been changed.")
 
 
-def check_groups(owner: str, groups: list[dict[str, Any]], state_dict: dict[str, Any]) -> None:
+def check_outline(owner: str, state_dict: Any) -> None:
+    """That it has `torch.optim`'s containers, so that they can be read without further checks."""
+    if not isinstance(state_dict, Mapping):
+        raise refuse(owner, f"it is {_found(state_dict)}; pass the dict that state_dict() returned")
     if not {"state", "param_groups"} <= state_dict.keys():
         raise refuse(owner, f"it has the keys {list(state_dict)}, where an optimizer's has state and param_groups")
+    states, groups = state_dict["state"], state_dict["param_groups"]
+    if not isinstance(states, Mapping):
+        raise refuse(owner, f"its 'state' is {_found(states)}, not a dict")
+    if not _is_list(groups) or not groups or not all(isinstance(group, Mapping) for group in groups):
+        raise refuse(owner, f"its 'param_groups' is {_found(groups)}, not a list of dicts")
+    for listed in (group.get("params") for group in groups):
+        if not _is_list(listed) or not any(all(isinstance(key, kind) for key in listed) for kind in (Integral, str)):
+            raise refuse(owner, f"a group's 'params' is {_found(listed)}, not a list of indices or of names")
+        for key in listed:
+            if not isinstance(states.get(key), Mapping | None):
+                raise refuse(owner, f"the state of parameter {key!r} is {_found(states[key])}, not a dict")
+
+
+def check_groups(owner: str, groups: list[dict[str, Any]], state_dict: dict[str, Any]) -> None:
+    check_outline(owner, state_dict)
     saved_groups = state_dict["param_groups"]
     sizes, saved_sizes = ([len(group["params"]) for group in each] for each in (groups, saved_groups))
     if sizes != saved_sizes:
-        raise refuse(owner, f"its parameter groups have the sizes {saved_sizes}, and this optimizer's {sizes}")
+        problem = f"its parameter groups have the sizes {saved_sizes}, and this optimizer's {sizes}"
+        raise refuse(owner, f"{problem}; build it with the same groups")
     for group, saved in zip(groups, saved_groups):
         for mark in _MARKS:
             if mark.is_on(saved) and not mark.is_on(group):
@@ -57,27 +77,39 @@ def check_groups(owner: str, groups: list[dict[str, Any]], state_dict: dict[str,
 
 
 def check_state(owner: str, param: Tensor, saved: dict[str, Any], slots: Sequence[Slot]) -> None:
-    if saved and (missing := [slot.key for slot in slots if not slot.optional and slot.key not in saved]):
-        raise refuse(owner, f"a parameter's state has {list(saved)} but not {missing}, so it is another algorithm's")
+    if saved and (missing := [slot.key for slot in slots if not slot.optional and saved.get(slot.key) is None]):
+        raise refuse(owner, f"a parameter's state lacks {missing}, so it is damaged or another algorithm's")
     if foreign := sorted(saved.keys() & _STATE_MARKS - {slot.key for slot in slots}):
         raise refuse(owner, f"a parameter's state has {foreign}, so it is another algorithm's")
     for slot in slots:
         value, shape = saved.get(slot.key), slot.shape_for(param)
-        if isinstance(value, Tensor):
-            found, fits = f"the shape {tuple(value.shape)}", value.numel() == 1 if shape == () else value.shape == shape
-        else:
-            is_blank = value is None and slot.kind not in ("codes", "scales")  # either is of no use without the other
-            found, fits = f"the value {value!r}", is_blank or (shape == () and isinstance(value, int | float))
-        if not fits:
-            raise refuse(owner, f"its {slot.key!r} has {found}, for {checks.describe(param)}")
+        if shape == ():
+            check_number(owner, slot.key, value)
+        elif value is not None and not _is_like(value, shape, slot.dtype_for(param)):
+            raise refuse(owner, f"its {slot.key!r} is {_found(value)}, for {checks.describe(param)}")
 
 
-def check_shapes(owner: str, groups: list[dict[str, Any]], state_dict: dict[str, Any]) -> None:
-    """For `torch.optim`'s classes, which load state of any shape and fail, or broadcast, at the next step."""
-    for param, saved in saved_states(groups, state_dict):
-        for key in saved.keys() & {"exp_avg", "momentum_buffer", "square_avg"}:
-            if isinstance(saved[key], Tensor) and saved[key].shape != param.shape:
-                raise refuse(owner, f"its {key!r} has the shape {tuple(saved[key].shape)}, not {tuple(param.shape)}")
+def check_number(owner: str, key: str, value: Any) -> None:
+    is_tensor_of_one = isinstance(value, Tensor) and _is_like(value, (1,) * value.dim(), torch.int64)
+    if not (is_tensor_of_one or isinstance(value, int | float | None)):
+        raise refuse(owner, f"its {key!r} is {_found(value)}, not a number")
+
+
+def difference(saved: Any, model: Any, name: str) -> str | None:
+    """Where `saved` lacks an entry that `model` has, or has one of another type or shape. Integers are counts."""
+    if isinstance(model, Mapping) and isinstance(saved, Mapping):
+        if missing := [key for key in model if key not in saved]:
+            return f"its {name} lacks {missing}"
+        return next(filter(None, (difference(saved[key], model[key], f"{name}[{key!r}]") for key in model)), None)
+    if _is_list(model) and _is_list(saved) and len(saved) == len(model):
+        return next(filter(None, (difference(*pair, name) for pair in zip(saved, model))), None)
+    if isinstance(model, Tensor):
+        fits = _is_like(saved, model.shape, model.dtype)
+    elif isinstance(model, Integral):
+        fits = isinstance(saved, Integral) and int(saved) >= 0
+    else:
+        fits = isinstance(model, Real) and isinstance(saved, Real)
+    return None if fits else f"its {name} is {_found(saved)}, where this optimizer has {_found(model)}"
 
 
 def saved_states(groups: list[dict[str, Any]], state_dict: dict[str, Any]) -> Iterator[tuple[Tensor, dict[str, Any]]]:
@@ -87,62 +119,19 @@ def saved_states(groups: list[dict[str, Any]], state_dict: dict[str, Any]) -> It
             yield param, state_dict["state"].get(key) or {}
 
 
-def detached_copy(value: Any) -> Any:
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple)
+
+
+def _is_like(value: Any, shape: Sequence[int], dtype: torch.dtype) -> bool:
+    """A float may stand for any real dtype, since some tools cast whole checkpoints."""
+    if not isinstance(value, Tensor) or value.layout != torch.strided or value.shape != shape:
+        return False
+    return value.is_complex() == dtype.is_complex and (value.is_floating_point() or not dtype.is_floating_point)
+
+
+def _found(value: Any) -> str:
     if isinstance(value, Tensor):
-        return value.detach().clone()
-    if isinstance(value, dict):
-        return {key: detached_copy(item) for key, item in value.items()}
-    return copy.deepcopy(value)
-
-
-def safe_from_overwriting(
-    states: dict[Tensor, dict[str, Any]], live: Mapping[Any, dict[str, Any]]
-) -> dict[Tensor, dict[str, Any]]:
-    """The saved states, with a copy of any tensor that is live state in another place."""
-    own = (state for state in live.values() if isinstance(state, dict))
-    memory = {_memory_of(value) for state in own for value in state.values()} - {0}
-    return {
-        param: {
-            key: value.clone() if _memory_of(value) in memory and value is not live.get(param, {}).get(key) else value
-            for key, value in saved.items()
-        }
-        for param, saved in states.items()
-    }
-
-
-def _memory_of(value: Any) -> int:
-    shard = sharding.local(value)
-    return shard.untyped_storage().data_ptr() if type(shard) is Tensor else 0
-
-
-def overwrite(target: dict[str, Any], source: dict[str, Any], keys: Collection[str], written: set[int]) -> None:
-    """Update `target` with copies. A tensor under one of `keys` is written in place, if it can be."""
-    for key, value in source.items():
-        old = target.get(key)
-        if key in keys and _same_form(old, value) and id(old) not in written:
-            written.add(id(old))
-            sharding.local(old).copy_(sharding.local(value))
-        elif value is not old or key in keys:
-            target[key] = detached_copy(value)
-
-
-def _same_form(old: Any, new: Any) -> bool:
-    return (
-        isinstance(old, Tensor)
-        and not old.is_inference()
-        and (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
-        and old.stride() == new.stride()
-        and sharding.is_placed_like(old, new)
-    )
-
-
-def keep_rate_tensors(groups: list[dict[str, Any]], loaded: list[dict[str, Any]]) -> None:
-    """Put each loaded rate into the tensor that its group has, which a graph or the user may hold."""
-    values: dict[int, float] = {}
-    for group, new in zip(groups, loaded):
-        old = group.get("lr")
-        if isinstance(old, Tensor) and not old.is_meta:
-            rate = float(new["lr"])
-            # Groups that shared one tensor can go on sharing it only if they still agree.
-            shares = values.setdefault(id(old), rate) == rate
-            new["lr"] = old.fill_(rate) if shares else torch.full_like(old, rate)
+        layout = "" if value.layout == torch.strided else "sparse "
+        return f"a {layout}{str(value.dtype).removeprefix('torch.')} tensor of the shape {tuple(value.shape)}"
+    return reprlib.repr(value)

@@ -3,13 +3,15 @@
 import math
 import operator
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastopt.compat import fsdp
+from fastopt.core.plain import plain
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 FLOATS_AND_COMPLEX = (*FLOATS, torch.complex64, torch.complex128)
@@ -32,8 +34,7 @@ class Range(NamedTuple):
         """Return the value as a float."""
         number = value if type(value) is float else _as_float(name, value)
         if not self.low <= number <= self.high:
-            label = _AS_IN_TORCH_OPTIM.get(name, f"{name} value")
-            raise ValueError(f"Invalid {label}: {value}; {name} must be {self.text}")
+            raise invalid(name, value, self.text)
         return number
 
 
@@ -43,6 +44,10 @@ FRACTION = Range(0.0, 1.0, "in [0, 1]")
 DECAY = Range(0.0, math.nextafter(1.0, 0.0), "in [0, 1)")
 
 
+def invalid(name: str, value: Any, allowed: str) -> ValueError:
+    return ValueError(f"Invalid {_AS_IN_TORCH_OPTIM.get(name, f'{name} value')}: {value!r}; {name} must be {allowed}")
+
+
 def _as_float(name: str, value: Any) -> float:
     if isinstance(value, Tensor):
         if value.numel() != 1:
@@ -50,10 +55,12 @@ def _as_float(name: str, value: Any) -> float:
         if not value.is_cpu:
             raise ValueError(f"{name} is a tensor on {value.device}, which each step would wait for. Pass a float.")
         value = (value[(0,) * value.dim()] if value.dim() else value).tolist()
+    if isinstance(value, str | bytes):
+        raise invalid(name, value, f"a number, not a {type(value).__name__}. In YAML, write 1e-3 as 1.0e-3")
     try:
-        return math.nan if isinstance(value, str) else float(value)
-    except (TypeError, ValueError):
-        return math.nan
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        raise invalid(name, value, f"a number, not a {type(value).__name__}") from None
 
 
 def learning_rate(name: str, lr: Any, synchronise: bool = False) -> Tensor | float:
@@ -70,28 +77,54 @@ def learning_rate(name: str, lr: Any, synchronise: bool = False) -> Tensor | flo
 
 
 def pair(name: str, value: Any) -> tuple[Any, Any]:
+    if type(value) is not tuple and isinstance(value, str | Mapping | set):
+        raise invalid(name, value, f"two numbers, not a {type(value).__name__}. In YAML, write [0.9, 0.999]")
     try:
         first, second = value
     except (TypeError, ValueError):
-        raise ValueError(f"Invalid {name} value: {value}; {name} must be two numbers") from None
+        raise invalid(name, value, "two numbers") from None
     return first, second
 
 
 def integer(name: str, value: Any, low: int = 1, high: int | None = None) -> int:
+    """A whole float counts, as a search over settings may give one."""
+    if type(value) is int and low <= value <= (high or value):
+        return value
+    allowed = f"an integer >= {low}" if high is None else f"an integer from {low} to {high}"
     try:
-        number = operator.index(value)
+        number = int(value) if isinstance(value, Real) and value % 1 == 0 else operator.index(value)  # type: ignore
     except TypeError:
-        number = low - 1
+        cause = "" if isinstance(value, Real) else f", not a {type(value).__name__}"
+        raise invalid(name, value, allowed + cause) from None
     if isinstance(value, bool) or number < low or (high is not None and number > high):
-        bounds = f">= {low}" if high is None else f"from {low} to {high}"
-        raise ValueError(f"Invalid {name} value: {value!r}; {name} must be an integer {bounds}")
+        raise invalid(name, value, allowed)
     return number
 
 
+def flag(name: str, value: Any) -> bool:
+    """`bool` alone would take the text "False" as true."""
+    if type(value) is bool:
+        return value
+    if isinstance(value, str):
+        is_clear = value.lower() in ("", "true", "yes", "on", "1")
+    else:
+        is_clear = value is None or isinstance(value, Real) or math.prod(getattr(value, "shape", [0])) == 1
+    if not is_clear:
+        raise invalid(name, value, f"True or False, not a {type(value).__name__}")
+    return bool(value)
+
+
 def choice(name: str, value: Any, allowed: Collection[Any]) -> Any:
-    if value not in tuple(allowed):
-        raise ValueError(f"Invalid {name} value: {value!r}; {name} must be one of {', '.join(map(repr, allowed))}")
+    if not isinstance(value, str | None) or value not in allowed:
+        raise invalid(name, value, f"one of {', '.join(map(repr, allowed))}")
     return value
+
+
+def mapping(name: str, value: Any) -> dict[Any, Any]:
+    """None counts as an empty one."""
+    if not isinstance(value, Mapping | None):
+        raise invalid(name, value, f"a dict, not a {type(value).__name__}")
+    return plain(value) or {}
 
 
 def describe(param: Tensor) -> str:

@@ -18,8 +18,7 @@ def read(config: Any, group: dict[str, Any]) -> Any:
     settings = config._field_defaults | group
     if "beta1" in config._fields:
         settings["beta1"], settings["beta2"] = checks.pair("betas", group["betas"])
-    fields = _fields(config)
-    return config._make([check(name, settings[key]) if check else bool(settings[key]) for key, name, check in fields])
+    return config._make([check(name, settings[key]) for key, name, check in _fields(config)])
 
 
 def read_each(config: Any, groups: list[dict[str, Any]], read_one: Callable[[dict[str, Any]], Any]) -> list[Any]:
@@ -43,10 +42,13 @@ def read_each(config: Any, groups: list[dict[str, Any]], read_one: Callable[[dic
 
 
 @functools.cache
-def _fields(config: type) -> list[tuple[str, str, Callable[[str, Any], Any] | None]]:
-    """Each field's key, its name in an error, and its check, which a flag lacks."""
+def _fields(config: type) -> list[tuple[str, str, Callable[[str, Any], Any]]]:
+    """Each field's key, its name in an error, and its check."""
     hints = get_type_hints(config, include_extras=True)
-    return [(key, _BETAS.get(key, key), None if hint is bool else hint.__metadata__[0]) for key, hint in hints.items()]
+    return [
+        (key, _BETAS.get(key, key), checks.flag if hint is bool else hint.__metadata__[0])
+        for key, hint in hints.items()
+    ]
 
 
 def with_rates_on(device: torch.device, configs: list[Any]) -> list[Any]:

@@ -1,7 +1,7 @@
 """The base of every class that owns parameter groups: state, backend, planning and checkpoints."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar
 
@@ -11,10 +11,11 @@ from torch import Tensor
 from fastopt.compat import callers
 from fastopt.compat.dynamo import never_compiled
 from fastopt.compat.optimizer import attributes_to_copy, load_with_hooks
-from fastopt.core import backends, checkpoint, checks, sharding
+from fastopt.core import backends, checkpoint, checks, loading, sharding
 from fastopt.core.batch import Operands, Signature
 from fastopt.core.declarations import Slot, group_counter
 from fastopt.core.formats import HALVES, REMAINDER, STOCHASTIC
+from fastopt.core.plain import plain
 from fastopt.core.plan import Plan, signature_of
 from fastopt.core.state import State, fit, fit_state, has_form
 from fastopt.kernels import cuda
@@ -33,7 +34,7 @@ class Optimizer(torch.optim.Optimizer):
     def __init__(self, params: Any, defaults: Group, backend: str, compensate: bool | str) -> None:
         self._set_up(backend, compensate)
         self._check_group(defaults)
-        super().__init__(params, defaults)
+        super().__init__(with_dicts_for_groups(params), plain(defaults))
         self.state = State(dict)
         self._link_state()
 
@@ -51,6 +52,8 @@ class Optimizer(torch.optim.Optimizer):
         checks.choice("backend", self.backend, backends.NAMES)
         if isinstance(self.compensate, str):
             checks.choice("compensate", self.compensate, self._compensations)
+        else:
+            checks.flag("compensate", self.compensate)
 
     def _config(self, group: Group) -> Any:
         """The group's settings, checked, as the backends take them."""
@@ -76,8 +79,21 @@ class Optimizer(torch.optim.Optimizer):
         self._config(group)
 
     def add_param_group(self, param_group: Group) -> None:
+        """Add a group of parameters, after checking its settings.
+
+        Example:
+            >>> import torch, fastopt
+            >>> model = torch.nn.Linear(8, 2)
+            >>> optimizer = fastopt.AdamW([model.weight])
+            >>> optimizer.add_param_group({"params": [model.bias], "weight_decay": 0.0})
+            >>> len(optimizer.param_groups)
+            2
+        """
+        (param_group,) = with_dicts_for_groups([param_group])
         if isinstance(param_group, dict):
             self._check_group(self.defaults | param_group)
+            # Now too, since a scheduler copies the rate into its own checkpoint.
+            param_group.update({key: plain(param_group[key]) for key in self.defaults.keys() & param_group.keys()})
         super().add_param_group(param_group)
         group = self.param_groups[-1]
         self._listed.append(list(map(id, group["params"])))
@@ -242,7 +258,18 @@ class Optimizer(torch.optim.Optimizer):
 
     @never_compiled
     def state_dict(self) -> dict[str, Any]:
-        """As `torch.optim`'s, with state for every trainable parameter, so that a fresh one is a template."""
+        """Return a checkpoint in the form of `torch.optim`'s, which holds only tensors and plain values.
+
+        Every trainable parameter has state in it, even before the first step. Its tensors are the optimizer's own, so
+        save it or copy it before the next step.
+
+        Example:
+            >>> import torch, fastopt
+            >>> model = torch.nn.Linear(8, 2)
+            >>> optimizer = fastopt.AdamW(model.parameters())
+            >>> sorted(optimizer.state_dict()["state"][0])
+            ['exp_avg', 'exp_avg_sq', 'step']
+        """
         # accelerate passes the state through a checkpoint before it shards, when all of it may not fit.
         if not callers.is_being_prepared():
             self._fill_state()
@@ -256,7 +283,7 @@ class Optimizer(torch.optim.Optimizer):
         for group in state_dict.get("param_groups", ()):
             for key in checkpoint.RUN_SETTINGS:
                 group.pop(key, None)
-        return self._own_state_dict(state_dict)
+        return with_plain_groups(self._own_state_dict(state_dict))
 
     def _fill_state(self) -> None:
         self._follow_swapped_parameters()
@@ -280,7 +307,20 @@ class Optimizer(torch.optim.Optimizer):
 
     @never_compiled
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Copy a checkpoint into the existing state. One that does not fit raises and changes nothing."""
+        """Copy a checkpoint into the optimizer. One that does not fit raises `ValueError` and changes nothing.
+
+        Args:
+            state_dict: What `state_dict()` returned, on any device, in this release or an earlier one.
+
+        Example:
+            >>> import torch, fastopt
+            >>> model = torch.nn.Linear(8, 2)
+            >>> saved = fastopt.AdamW(model.parameters(), lr=0.5).state_dict()
+            >>> optimizer = fastopt.AdamW(model.parameters())
+            >>> optimizer.load_state_dict(saved)
+            >>> optimizer.param_groups[0]["lr"]
+            0.5
+        """
         load_with_hooks(self, state_dict, torch.no_grad()(self._load))
 
     def _load(self, state_dict: dict[str, Any]) -> None:
@@ -297,29 +337,33 @@ class Optimizer(torch.optim.Optimizer):
             checkpoint.check_state(self._name, param, saved, self._saved_slots(saved, param, group_of[param]))
 
         written: set[int] = set()
-        checkpoint.keep_rate_tensors(self.param_groups, groups)
+        loading.keep_rate_tensors(self.param_groups, groups)
         for group, loaded in zip(self.param_groups, groups):
-            checkpoint.overwrite(group, loaded, [self._counter or ""], written)
+            loading.overwrite(group, loaded, [self._counter or ""], written)
         # A parameter at a time, so that there is never a second copy of all the state.
-        for param, saved in checkpoint.safe_from_overwriting(states, self.state).items():
+        for param, saved in loading.safe_from_overwriting(states, self.state).items():
             old, state = self.state.get(param) or {}, self._fit(param, saved, slots[param], set())
             own = {key: value for key, value in old.items() if key in state}
-            checkpoint.overwrite(own, state, [slot.key for slot in slots[param]], written)
+            loading.overwrite(own, state, [slot.key for slot in slots[param]], written)
             states[param] = own
         self._store(states)
         indices = {key for group in state_dict["param_groups"] for key in group["params"]}
         for key, value in state_dict["state"].items():
             if key not in indices:
-                self.state[key] = checkpoint.detached_copy(value)
+                self.state[key] = loading.detached_copy(value)
 
     def _read_group(self, group: Group, saved: Group, has_state: bool) -> Group:
         ignored = ("params", *checkpoint.RUN_SETTINGS)
-        loaded = group | {key: checkpoint.detached_copy(value) for key, value in saved.items() if key not in ignored}
-        self._check_group(loaded)
+        loaded = group | {key: loading.detached_copy(value) for key, value in saved.items() if key not in ignored}
+        try:
+            self._check_group(loaded)
+        except ValueError as error:
+            raise checkpoint.refuse(self._name, f"a group has a bad setting ({error})") from None
         if self._counter:
-            if has_state and self._counter not in saved:
+            if has_state and saved.get(self._counter) is None:
                 problem = f"its groups have no {self._counter!r}, so it is another algorithm's"
                 raise checkpoint.refuse(self._name, problem)
+            checkpoint.check_number(self._name, self._counter, saved.get(self._counter))
             loaded[self._counter] = self._resting_counter(group, saved.get(self._counter))
         return loaded
 
@@ -336,6 +380,20 @@ class Optimizer(torch.optim.Optimizer):
             self._listed = [list(map(id, params)) for params in state["_listed"]]
         if isinstance(state.get("state"), State):
             self._link_state()
+
+
+def with_dicts_for_groups(params: Any) -> Any:
+    """`torch.optim` takes no other mapping as a group."""
+    if not isinstance(params, Sequence):
+        return params
+    return [dict(each) if isinstance(each, Mapping) and not isinstance(each, dict) else each for each in params]
+
+
+def with_plain_groups(state_dict: dict[str, Any]) -> dict[str, Any]:
+    """A scheduler or the user may have written anything into a group. Those of a `state_dict` are copies."""
+    for group in state_dict.get("param_groups", ()):
+        group.update(plain(group))
+    return state_dict
 
 
 def _is_copy(new: Tensor, old: Tensor) -> bool:

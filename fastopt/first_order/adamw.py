@@ -4,16 +4,34 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fastopt.core import checkpoint, checks
+from fastopt.core.docstrings import documented
 from fastopt.core.optimizer import Group
 from fastopt.first_order.base import FirstOrderOptimizer
 from fastopt.reference.adamw import ADAMW
 
 
+@documented
 class AdamW(FirstOrderOptimizer):
-    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019); replaces `torch.optim.AdamW`.
+    """Adam with decoupled weight decay. It replaces `torch.optim.AdamW`, with the same results and checkpoints.
 
-    It steps by θ ← (1 − lr · λ) θ − lr · m̂ / (√v̂ + ε). With `amsgrad`, the largest v so far stands in the root.
-    `foreach`, `capturable` and `fused` change nothing. docs/optimizers.md describes the last four keywords.
+    Formula:
+        m ← β₁ · m + (1 − β₁) · g,  m̂ = m / (1 − β₁ᵗ)
+        v ← β₂ · v + (1 − β₂) · g², v̂ = v / (1 − β₂ᵗ)
+        θ ← (1 − lr · λ) · θ − lr · m̂ / (√v̂ + ε)
+
+    Args:
+        amsgrad: Whether to divide by the root of the largest v so far (Reddi et al., 2018).
+        fused: Has no effect. To have the step handle loss scaling, pass `fused_amp`.
+
+    Example:
+        >>> import torch, fastopt
+        >>> model = torch.nn.Linear(8, 2)
+        >>> optimizer = fastopt.AdamW(model.parameters(), lr=1e-3)
+        >>> model(torch.randn(4, 8)).square().mean().backward()
+        >>> optimizer.step()
+
+    Paper:
+        Loshchilov and Hutter, "Decoupled Weight Decay Regularization", 2019.
     """
 
     _algorithm = ADAMW
@@ -39,7 +57,7 @@ class AdamW(FirstOrderOptimizer):
         moments: str = "float32",
     ) -> None:
         if len({isinstance(beta, Tensor) for beta in checks.pair("betas", betas)}) > 1:
-            raise ValueError(f"Invalid betas value: {betas}; betas must be either both floats or both Tensors")
+            raise checks.invalid("betas", betas, "either both floats or both Tensors")
         defaults = {
             "lr": lr,
             "betas": betas,
@@ -57,7 +75,8 @@ class AdamW(FirstOrderOptimizer):
 
     def _read_group(self, group: Group, saved: Group, has_state: bool) -> Group:
         loaded = super()._read_group(group, saved, has_state)
-        if group["decoupled_weight_decay"] and not loaded["decoupled_weight_decay"] and loaded["weight_decay"]:
+        is_decoupled = checks.flag("decoupled_weight_decay", loaded["decoupled_weight_decay"])
+        if group["decoupled_weight_decay"] and not is_decoupled and loaded["weight_decay"]:
             problem = "its weight decay is Adam's L2 penalty; to decouple it, set its decoupled_weight_decay to True"
             raise checkpoint.refuse(self._name, problem)
         return loaded | {"decoupled_weight_decay": group["decoupled_weight_decay"]}

@@ -47,17 +47,39 @@ class FirstOrderOptimizer(Optimizer):
         self.moments = moments
         self._is_a_partition = (group := callers.zero_group()) is not None and group.size() > 1
         super().__init__(params, defaults, backend, compensate)
-        leave_scaling_to(self, fused_amp)
+        leave_scaling_to(self, checks.flag("fused_amp", fused_amp))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update every parameter that has a gradient, after running `closure`, whose result is returned."""
+        """Update every parameter that has a gradient. `.grad` is left as it is.
+
+        Returns:
+            What `closure` returned, or `None`.
+
+        Example:
+            >>> import torch, fastopt
+            >>> model = torch.nn.Linear(8, 2)
+            >>> optimizer = fastopt.AdamW(model.parameters())
+            >>> model(torch.randn(4, 8)).square().mean().backward()
+            >>> optimizer.step()
+        """
         result = self._run_closure(closure)
         self._step()
         return result
 
     @never_compiled
     def float32_state_dict(self, model: nn.Module) -> dict[str, Any]:
-        """`model.state_dict()` with each 16-bit parameter in float32, with what rounding has dropped from it."""
+        """Return `model.state_dict()` with each 16-bit parameter in float32, including what rounding dropped from it.
+
+        Args:
+            model: The module whose parameters the optimizer trains.
+
+        Example:
+            >>> import torch, fastopt
+            >>> model = torch.nn.Linear(8, 2, dtype=torch.bfloat16)
+            >>> optimizer = fastopt.AdamW(model.parameters())
+            >>> optimizer.float32_state_dict(model)["weight"].dtype
+            torch.float32
+        """
         self._refuse_a_partition("float32_state_dict")
         self._follow_swapped_parameters()
         with torch.no_grad():
@@ -65,7 +87,20 @@ class FirstOrderOptimizer(Optimizer):
 
     @never_compiled
     def load_float32_state_dict(self, model: nn.Module, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
-        """`model.load_state_dict`, which also keeps what rounding to 16 bits drops from each trained parameter."""
+        """Load weights as `model.load_state_dict` does, and keep what rounding to 16 bits drops from trained ones.
+
+        Args:
+            model: The module whose parameters the optimizer trains.
+            state_dict: The model's weights, usually in float32.
+            strict: Whether a missing or extra name is an error.
+
+        Example:
+            >>> import torch, fastopt
+            >>> model = torch.nn.Linear(8, 2, dtype=torch.bfloat16)
+            >>> optimizer = fastopt.AdamW(model.parameters())
+            >>> optimizer.load_float32_state_dict(model, torch.nn.Linear(8, 2).state_dict())
+            <All keys matched successfully>
+        """
         self._follow_swapped_parameters()
         groups = {param: group for group in self.param_groups for param in group["params"]}
 
@@ -99,7 +134,7 @@ class FirstOrderOptimizer(Optimizer):
         return checks.choice("moments", group.get("moments", self.moments), formats.MOMENTS)
 
     def _config(self, group: Group) -> Any:
-        if group.get("differentiable"):
+        if checks.flag("differentiable", group.get("differentiable")):
             raise ValueError("differentiable=True is not supported, as the step is in place. Use torch.optim's class.")
         return config.read(self._algorithm.config, group)
 

@@ -4,15 +4,35 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fastopt.core import checks
+from fastopt.core.docstrings import documented
 from fastopt.first_order.base import FirstOrderOptimizer
 from fastopt.reference.radam import RADAM
 
 
+@documented
 class RAdam(FirstOrderOptimizer):
-    """Adam whose adaptive rate is rectified for its variance (Liu et al., 2020); replaces `torch.optim.RAdam`.
+    """Adam with a built-in warm-up, which holds back the adaptive step until v is reliable.
 
-    While ρ ≤ 5 it steps by θ ← θ − lr · m̂, and afterwards by θ ← θ − lr · r(ρ) · m̂ · √(1 − β₂ᵗ) / (√v + ε).
-    `foreach` and `capturable` change nothing. docs/optimizers.md describes the last four keywords.
+    It replaces `torch.optim.RAdam`, with the same results and checkpoints.
+
+    Formula:
+        ρ∞ = 2 / (1 − β₂) − 1, ρ = ρ∞ − 2t · β₂ᵗ / (1 − β₂ᵗ)
+        r = √((ρ − 4)(ρ − 2) ρ∞ / ((ρ∞ − 4)(ρ∞ − 2) ρ))
+        θ ← θ − lr · m̂ while ρ ≤ 5, with AdamW's moments
+        θ ← θ − lr · r · m̂ · √(1 − β₂ᵗ) / (√v + ε) afterwards
+
+    Args:
+        decoupled_weight_decay: Whether to decay by θ ← (1 − lr · λ) · θ, as AdamW does, instead of adding λ · θ to g.
+
+    Example:
+        >>> import torch, fastopt
+        >>> model = torch.nn.Linear(8, 2)
+        >>> optimizer = fastopt.RAdam(model.parameters(), lr=1e-3)
+        >>> model(torch.randn(4, 8)).square().mean().backward()
+        >>> optimizer.step()
+
+    Paper:
+        Liu et al., "On the Variance of the Adaptive Learning Rate and Beyond", 2020.
     """
 
     _algorithm = RADAM

@@ -9,17 +9,39 @@ from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from fastopt.core import sharding
+from fastopt.core.docstrings import documented
 from fastopt.core.state import fit
 from fastopt.first_order.base import FirstOrderOptimizer
 from fastopt.reference.rangerlars import LOOKAHEAD, RANGERLARS
 
 
+@documented
 class RangerLars(FirstOrderOptimizer):
-    """RAdam's direction u, scaled by a trust ratio, under Lookahead.
+    """RAdam's step, scaled to each tensor's norm as in LARS, inside Lookahead. It replaces the original `RangerLars`.
 
-    θ ← θ − lr · min(‖θ‖/‖u‖, 10) · u, and on every `k`-th step φ ← φ + α(θ − φ), θ ← φ. The trust ratio
-    cancels RAdam's warm-up until it reaches its cap, and a tensor that starts at zero grows slowly.
-    docs/optimizers.md describes the last four keywords.
+    The trust ratio cancels RAdam's warm-up until it reaches its cap of 10, and a tensor that starts at zero grows
+    slowly.
+
+    Formula:
+        u = RAdam's direction + λ · θ
+        θ ← θ − lr · min(‖θ‖ / ‖u‖, 10) · u
+        φ ← φ + α · (θ − φ) and then θ ← φ, on every k-th step
+
+    Args:
+        alpha: α, the share of the way that the slow weights φ move toward the model's.
+        k: The number of steps between two such moves.
+
+    Example:
+        >>> import torch, fastopt
+        >>> model = torch.nn.Linear(8, 2)
+        >>> optimizer = fastopt.RangerLars(model.parameters(), lr=1e-3)
+        >>> model(torch.randn(4, 8)).square().mean().backward()
+        >>> optimizer.step()
+
+    Paper:
+        Liu et al., "On the Variance of the Adaptive Learning Rate and Beyond", 2020.
+        You et al., "Large Batch Training of Convolutional Networks", 2017.
+        Zhang et al., "Lookahead Optimizer: k Steps Forward, 1 Step Back", 2019.
     """
 
     _algorithm = RANGERLARS
@@ -54,7 +76,15 @@ class RangerLars(FirstOrderOptimizer):
 
     @contextmanager
     def using_slow_weights(self) -> Iterator[None]:
-        """Put Lookahead's slow weights into the model, for validation or export, and the fast ones back afterwards."""
+        """Put Lookahead's slow weights into the model for the length of a `with` block, to validate or save them.
+
+        Example:
+            >>> import torch, fastopt
+            >>> model = torch.nn.Linear(8, 2)
+            >>> optimizer = fastopt.RangerLars(model.parameters())
+            >>> with optimizer.using_slow_weights():
+            ...     output = model(torch.randn(4, 8))
+        """
         self._refuse_a_partition("using_slow_weights")
         self._follow_swapped_parameters()
         params = [param for param in self._listing()[0] if self.state.get(param, {}).get("slow_buffer") is not None]

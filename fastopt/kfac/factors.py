@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastopt.core import checkpoint
 from fastopt.kfac.layers import Factor, Layer
 from fastopt.kfac.ranks import Ranks
 from fastopt.second_order import factorise
@@ -20,12 +21,12 @@ Entries = dict[str, Any]
 
 def fitted(layer: Layer, state: Mapping[str, Any]) -> Entries:
     """The layer's entries of that state, on its weight's device. They start afresh if they are of other blocks."""
-    if misfit(layer, state) or (state[layer.inputs[0].average].is_meta and not layer.weight.is_meta):
+    has_all = all(getattr(state.get(key), "shape", None) == (f.size, f.size) for f, key in _keys(layer))
+    if not has_all or (state[layer.inputs[0].average].is_meta and not layer.weight.is_meta):
         with torch.inference_mode(False):
             return {key: layer.zeros(factor) for factor, key in _keys(layer)} | {READY: False}
-    return {key: state[key].to(layer.weight.device, layer.dtype) for _, key in _keys(layer)} | {
-        READY: bool(state[READY])
-    }
+    moved = {key: state[key].to(layer.weight.device, layer.dtype) for _, key in _keys(layer)}
+    return moved | {READY: bool(state.get(READY))}
 
 
 def is_fitted(layer: Layer, state: Mapping[str, Any]) -> bool:
@@ -34,11 +35,13 @@ def is_fitted(layer: Layer, state: Mapping[str, Any]) -> bool:
     return isinstance(last, Tensor) and (last.device, last.dtype) == (weight.device, layer.dtype)
 
 
+def are_in(layer: Layer, state: Mapping[str, Any]) -> bool:
+    return READY in state or layer.inputs[0].average in state
+
+
 def misfit(layer: Layer, state: Mapping[str, Any]) -> str | None:
-    for factor, key in _keys(layer):
-        if getattr(state.get(key), "shape", None) != (factor.size, factor.size):
-            return f"layer {layer.name!r} has no {key!r} of side {factor.size}"
-    return None if isinstance(state.get(READY), bool) else f"layer {layer.name!r} has no flag {READY!r}"
+    model = {key: torch.empty(f.size, f.size, dtype=layer.dtype, device="meta") for f, key in _keys(layer)}
+    return checkpoint.difference(state, model | {READY: False}, "state")
 
 
 def bytes_of(layer: Layer) -> int:

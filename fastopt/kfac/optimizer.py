@@ -14,6 +14,7 @@ from fastopt.compat.precision import full_precision
 from fastopt.core import checkpoint, checks, config, driver
 from fastopt.core.batch import WORKING, Operands
 from fastopt.core.declarations import Slot
+from fastopt.core.docstrings import documented
 from fastopt.core.optimizer import Group, Optimizer
 from fastopt.core.stages import Step
 from fastopt.kfac import factors, summary
@@ -24,34 +25,43 @@ from fastopt.kfac.ranks import Ranks
 from fastopt.reference.kfac import KFAC as ALGORITHM
 from fastopt.reference.kfac import Config
 from fastopt.second_order import refusals
+from fastopt.second_order.model import listed_layers
 
 _UPDATES = "updates"  # in a checkpoint's first group
 _WITHOUT_SHARDS = "Use DDP, or fastopt.AdamW under FSDP"
 
 
+@documented
 class KFAC(Optimizer):
-    """AdamW whose linear layers and convolutions step in K-FAC's direction (Martens and Grosse, 2015).
+    """AdamW whose linear layers and convolutions step in K-FAC's direction, and so need fewer steps.
 
-    With Ā and Ḡ the running second moments of a layer's inputs and of its output's gradients, the direction of its
-    weight is (Ḡ + δI)⁻¹ · m · (Ā + δI)⁻¹, rescaled to the norm of AdamW's (Agarwal et al., 2020). So learning rates
-    carry over from AdamW, and every other parameter takes AdamW's step. It needs no closure.
+    K-FAC gives a weight's direction and AdamW the length of its step, so AdamW's learning rates carry over. Every
+    other parameter takes AdamW's step. The training loop is the usual one, with no closure.
+
+    Formula:
+        Ā and Ḡ are running averages of Σ a aᵀ and Σ g gᵀ, each divided by the mean of its diagonal,
+        where a is an input of the layer and g is the gradient at its output
+        d = (Ḡ + δI)⁻¹ · m · (Ā + δI)⁻¹, rescaled to the norm of AdamW's m̂ / (√v̂ + ε)
+        θ ← (1 − lr · λ) · θ − lr · d
 
     Args:
-        model: The module, on whose layers it puts hooks.
-        lr: The learning rate, as for AdamW.
-        betas: The decay rates of AdamW's two moments.
-        eps: Added to the root of the second moment.
-        weight_decay: Decoupled, as in AdamW.
-        params: Parameters or groups, as for AdamW. Left out, they are the model's.
-        damping: δ, beside factors whose diagonals have a mean of 1.
-        factor_decay: The share of Ā and Ḡ that a new capture keeps.
-        curvature_interval: Inputs and gradients are captured on updates 1, 1 + n, and so on.
-        inverse_interval: The factors are inverted on updates 1, 1 + n, and so on.
-        max_factor_size: A wider side is cut into equal blocks. A layer that would need over four takes AdamW's step.
-        skip_layers: Names or classes of modules that take AdamW's step.
-        process_group: The ranks that DDP averages over: a group, None for the default one, or False for none.
-        backend: "auto", "triton" or "reference", for the element-wise work.
-        compensate: Whether 16-bit weights keep what rounding drops.
+        model: The module to train. The optimizer puts hooks on its layers.
+        params: The parameters or groups to train, as for AdamW. `None` is all of the model's.
+        damping: δ. A larger one brings the direction closer to that of m.
+        factor_decay: The share of their old values that Ā and Ḡ keep when they are measured again.
+        max_factor_size: A layer with more inputs or outputs than this has its factor cut into equal diagonal blocks.
+            A layer that would need more than four takes AdamW's step.
+
+    Example:
+        >>> import torch, fastopt
+        >>> model = torch.nn.Linear(8, 2)
+        >>> optimizer = fastopt.KFAC(model, lr=1e-3)
+        >>> model(torch.randn(4, 8)).square().mean().backward()
+        >>> optimizer.step()
+
+    Paper:
+        Martens and Grosse, "Optimizing Neural Networks with Kronecker-factored Approximate Curvature", 2015.
+        Agarwal et al., "Disentangling Adaptive Gradient Methods from Learning Rates", 2020.
     """
 
     _dtypes = checks.FLOATS_AND_COMPLEX
@@ -80,7 +90,7 @@ class KFAC(Optimizer):
         self.model, self.curvature_interval, self.inverse_interval = model, curvature_interval, inverse_interval
         self._check_intervals()
         self._max_factor_size = checks.integer("max_factor_size", max_factor_size)
-        self._skip_layers = [skip_layers] if isinstance(skip_layers, str | type) else list(skip_layers)
+        self._skip_layers = listed_layers(skip_layers)
         self._ranks, self._updates, self._is_torn = Ranks(process_group), 0, False
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         defaults |= {"damping": damping, "factor_decay": factor_decay}
@@ -93,25 +103,62 @@ class KFAC(Optimizer):
 
     @then(_mark_whole)
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update every parameter that has a gradient, after running `closure`, whose result is returned."""
+        """Update every parameter that has a gradient, and the curvature if that is due. `.grad` is left as it is.
+
+        Returns:
+            What `closure` returned, or `None`.
+
+        Example:
+            >>> import torch, fastopt
+            >>> model = torch.nn.Linear(8, 2)
+            >>> optimizer = fastopt.KFAC(model)
+            >>> model(torch.randn(4, 8)).square().mean().backward()
+            >>> optimizer.step()
+        """
         result = self._run_closure(closure)
         self._step()
         return result
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Clear the gradients, and what was captured along with them."""
+        """Clear the gradients, and the curvature that was measured along with them.
+
+        Example:
+            >>> import torch, fastopt
+            >>> model = torch.nn.Linear(8, 2)
+            >>> optimizer = fastopt.KFAC(model)
+            >>> model(torch.randn(4, 8)).square().mean().backward()
+            >>> optimizer.zero_grad()
+            >>> model.weight.grad is None
+            True
+        """
         self._listener.clear()
         self._is_torn = False
         super().zero_grad(set_to_none)
 
     def add_param_group(self, param_group: Group) -> None:
-        """Add parameters, which may be those of layers that have joined the model."""
+        """Add a group of parameters. Those of the model's layers are preconditioned like any others.
+
+        Example:
+            >>> import torch, fastopt
+            >>> model = torch.nn.Linear(8, 2)
+            >>> optimizer = fastopt.KFAC(model, params=[model.bias])
+            >>> optimizer.add_param_group({"params": [model.weight], "damping": 0.3})
+        """
         super().add_param_group(param_group)
         if self._capture is not None:
             self._follow_model()
 
     def summary(self) -> str:
-        """A table of the model's layers: the method that each gets, why, and the bytes of its state."""
+        """Return a table of the model's layers, with the method that each gets, why, and the bytes of its state.
+
+        Example:
+            >>> import torch, fastopt
+            >>> model = torch.nn.Linear(8, 2)
+            >>> print(fastopt.KFAC(model).summary())
+            layer   class   gets   why                                state bytes
+            Linear  Linear  K-FAC  factors of 8 inputs and 2 outputs          696
+            total                  1 layer gets K-FAC                         696
+        """
 
         def bytes_of(param: Tensor) -> int:
             slots = () if nn.parameter.is_lazy(param) else self._all_slots(param, self.defaults)
@@ -123,7 +170,14 @@ class KFAC(Optimizer):
         return summary.table(self._survey(), self._listing()[0], bytes_of, waits)
 
     def close(self) -> None:
-        """Remove the hooks from the model, as dropping the optimizer does. It cannot step afterwards."""
+        """Remove the optimizer's hooks from the model, as deleting the optimizer does. It cannot step afterwards.
+
+        Example:
+            >>> import torch, fastopt
+            >>> model = torch.nn.Linear(8, 2)
+            >>> optimizer = fastopt.KFAC(model)
+            >>> optimizer.close()
+        """
         self._listener.close()
         self._listener.clear()
 
@@ -269,10 +323,10 @@ class KFAC(Optimizer):
             raise checkpoint.refuse(self._name, f"its first group has no count of {_UPDATES}, so it is not KFAC's")
         saved, layers = dict(checkpoint.saved_states(self.param_groups, state_dict)), []
         for layer in self._follow_model():
-            if factors.READY in (state := saved[layer.weight]):
+            if factors.are_in(layer, state := saved[layer.weight]):
                 layers.append(layer)
                 if problem := factors.misfit(layer, state):
-                    raise checkpoint.refuse(self._name, f"{problem}; match max_factor_size")
+                    raise checkpoint.refuse(self._name, f"for layer {layer.name!r}, {problem}; match max_factor_size")
         super()._load(state_dict | {"param_groups": groups})
         for layer in layers:
             self.state[layer.weight].update(factors.fitted(layer, self.state[layer.weight]))

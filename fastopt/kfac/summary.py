@@ -38,7 +38,8 @@ def table(
         rows.append((name, type(module).__name__, method, reason, size))
     if remaining:
         rows.append(("(others)", "", "AdamW", "outside the model", sum(map(bytes_of, remaining.values()))))
-    total = ("total", "", "", f"{sum(row[2] == 'K-FAC' for row in rows)} layers get K-FAC", sum(row[4] for row in rows))
+    count = sum(row[2] == "K-FAC" for row in rows)
+    total = ("total", "", "", f"{count} {'layer gets' if count == 1 else 'layers get'} K-FAC", sum(r[4] for r in rows))
     lines = [("layer", "class", "gets", "why", "state bytes"), *((*row[:4], f"{row[4]:,}") for row in (*rows, total))]
     *widths, last = (max(map(len, column)) for column in zip(*lines))
     return "\n".join("  ".join([*map(str.ljust, line, widths), line[-1].rjust(last)]) for line in lines)

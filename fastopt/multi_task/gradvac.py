@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastopt.core import backends, checks
+from fastopt.core import backends, checkpoint, checks
 from fastopt.core.batch import Batch
+from fastopt.core.docstrings import documented
 from fastopt.core.forwarding import forwarded
 from fastopt.core.merge import Merge
 from fastopt.multi_task.tasks import Losses
@@ -57,9 +58,10 @@ class _Vaccination(Weighting):
         return {"rho_T": self.targets, "merges": self.merges, "seed": self.seed}
 
     def misfit(self, saved: dict[str, Any]) -> str | None:
-        if (shape := tuple(saved["rho_T"].shape)) != self.targets.shape:
-            return f"its rho_T has the shape {shape}, not {tuple(self.targets.shape)}; match num_tasks and group_by"
-        return None
+        if problem := checkpoint.difference(saved.get("rho_T"), self.targets, "rho_T"):
+            return f"{problem}; match num_tasks and group_by"
+        counts = {"merges": self.merges, "seed": self.seed}  # which the original's checkpoints lack
+        return checkpoint.difference(counts | saved, counts, GradVac._checkpoint_key)
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.targets.copy_(saved["rho_T"])
@@ -80,11 +82,37 @@ class _Projection(_Vaccination):
         return problem
 
 
+@documented
 class GradVac(Wrapper):
-    """Gradient Vaccine (Wang et al., 2021) around any optimizer.
+    """Gradient Vaccine, which turns each pair of the tasks' gradients toward the agreement that the pair usually has.
 
-    Where the cosine of two tasks' gradients is below its running average `rho_T[i, j]`, enough of gⱼ is
-    added to gᵢ to reach that average. Call `backward(losses)`, then `step()`; see docs/multi-task.md.
+    Call `backward(losses)` in place of `loss.backward()`, and then `step()`.
+
+    Formula:
+        hᵢ starts as gᵢ, and meets each other task j in a random order. With φ the cosine of hᵢ and gⱼ:
+        hᵢ ← hᵢ + ‖hᵢ‖ / ‖gⱼ‖ · (ρᵢⱼ · √(1 − φ²) / √(1 − ρᵢⱼ²) − φ) · gⱼ, if φ < ρᵢⱼ
+        ρᵢⱼ ← (1 − β) · ρᵢⱼ + β · φ
+        .grad += Σᵢ hᵢ
+
+    Args:
+        beta: β, the weight of a new cosine in its target ρᵢⱼ.
+        target_update: When a target moves: `"always"`, as in the paper, or only `"on_correction"`.
+        seed: With the number of finite merges so far, it fixes the order in which tasks meet, on every rank.
+
+    Attributes:
+        rho_T: The targets ρ. They count as at most ±0.99, beyond which corrections blow up.
+
+    Example:
+        >>> import torch, fastopt
+        >>> model = torch.nn.Linear(8, 2)
+        >>> optimizer = fastopt.GradVac(torch.optim.AdamW(model.parameters()), num_tasks=2)
+        >>> losses = list(model(torch.randn(4, 8)).square().mean(0))
+        >>> optimizer.backward(losses)
+        >>> optimizer.step()
+
+    Paper:
+        Wang et al., "Gradient Vaccine: Investigating and Improving Multi-task Optimization in Massively Multilingual
+        Models", 2021.
     """
 
     _checkpoint_key, _method = "gradient_vaccine", _Vaccination
@@ -113,24 +141,60 @@ class GradVac(Wrapper):
         super().__init__(optimizer, num_tasks, weighting, **options, backend=backend)
 
     def _parts(self, state_dict: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        if {"optimizer", "rho_T"} <= state_dict.keys():  # as the original GradVacAMP saves it
+        if (
+            isinstance(state_dict, dict) and {"optimizer", "rho_T"} <= state_dict.keys()
+        ):  # as the original GradVacAMP saves it
             return state_dict["optimizer"], state_dict
         return super()._parts(state_dict)
 
 
+@documented
 class PCGrad(GradVac):
-    """PCGrad (Yu et al., 2020): `GradVac` with every target fixed at zero, so `beta` has no effect."""
+    """Removes from each task's gradient the part that opposes another's. It is `GradVac` with targets of zero.
+
+    Formula:
+        hᵢ starts as gᵢ, and meets each other task j in a random order:
+        hᵢ ← hᵢ − ⟨hᵢ, gⱼ⟩ / ‖gⱼ‖² · gⱼ, if ⟨hᵢ, gⱼ⟩ < 0
+        .grad += Σᵢ hᵢ
+
+    Args:
+        beta: Has no effect, since the targets stay zero.
+        target_update: Has no effect either.
+
+    Example:
+        >>> import torch, fastopt
+        >>> model = torch.nn.Linear(8, 2)
+        >>> optimizer = fastopt.PCGrad(torch.optim.AdamW(model.parameters()), num_tasks=2)
+        >>> losses = list(model(torch.randn(4, 8)).square().mean(0))
+        >>> optimizer.backward(losses)
+        >>> optimizer.step()
+
+    Paper:
+        Yu et al., "Gradient Surgery for Multi-Task Learning", 2020.
+    """
 
     _method = _Projection
 
     beta = property(lambda self: 0.0, GradVac.beta.fset)
 
 
+@documented
 class GradVacAMP(GradVac):
-    """`GradVac(target_update="on_correction")` under the original class's signature, and with its habits.
+    """`GradVac(target_update="on_correction")` with the signature of the original `GradVacAMP`, which it replaces.
 
-    Its `backward` discards an earlier `.grad` and counts missing trailing losses as zero. `DEVICE` is not
-    needed, since state follows the parameters. Its targets can only fall, which makes it weaker than PCGrad.
+    Its targets move only at a correction, so they can only fall, and it is weaker than PCGrad. Use `GradVac` for new
+    work.
+
+    Args:
+        DEVICE: Has no effect, since state follows the parameters.
+
+    Example:
+        >>> import torch, fastopt
+        >>> model = torch.nn.Linear(8, 2)
+        >>> optimizer = fastopt.GradVacAMP(2, torch.optim.AdamW(model.parameters()), "cpu")
+        >>> losses = list(model(torch.randn(4, 8)).square().mean(0))
+        >>> optimizer.backward(losses)
+        >>> optimizer.step()
     """
 
     def __init__(
@@ -164,7 +228,15 @@ class GradVacAMP(GradVac):
         self._merger._allows_fewer_losses = True
 
     def backward(self, losses: Losses, retain_graph: bool = False) -> None:
-        """As `GradVac`'s, except that it discards `.grad`, and that a sequence may end before the last task."""
+        """Do as `GradVac.backward` does, but discard `.grad`, and count losses missing from a sequence's end as zero.
+
+        Example:
+            >>> import torch, fastopt
+            >>> model = torch.nn.Linear(8, 2)
+            >>> optimizer = fastopt.GradVacAMP(3, torch.optim.AdamW(model.parameters()), "cpu")
+            >>> losses = list(model(torch.randn(4, 8)).square().mean(0))
+            >>> optimizer.backward(losses)
+        """
         super().backward(losses, retain_graph)
         if self.optimizer is None:
             torch.optim.Optimizer.zero_grad(self)

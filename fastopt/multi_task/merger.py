@@ -35,10 +35,21 @@ class _GroupWithoutRate(dict):
 
 
 class Merger(Optimizer):
-    """An optimizer that moves no weights. It writes the `.grad` that its weighting makes of several losses."""
+    """An optimizer that moves no weights. It writes the `.grad` that its weighting makes of several losses.
+
+    Args:
+        model: On several ranks, the module that has the parameters, with its DDP or FSDP2 wrapper. If it is left out,
+            fastopt searches for it.
+
+    Attributes:
+        num_tasks: The number of tasks, once that is known.
+        task_names: Their names, or `None`.
+        last_merge: The `norms`, `cosines` and `weights` of the tasks' gradients in the last merge, or `None`.
+    """
 
     _dtypes = checks.FLOATS_AND_COMPLEX
     _allows_fewer_losses = False
+    _awaits_names = False  # only a checkpoint has said how many tasks there are, so the first losses may name them
 
     def __init__(
         self,
@@ -56,7 +67,7 @@ class Merger(Optimizer):
     ) -> None:
         """Without `tasks`, the first losses give them. Errors name the `owner`, if there is one."""
         weighting.check_settings()
-        self.scaler, self.cpu_offload = scaler, cpu_offload
+        self.scaler, self.cpu_offload = scaler, checks.flag("cpu_offload", cpu_offload)
         self.last_merge: LastMerge | None = None
         self._weighting, self._tasks, self._owner = weighting, tasks, owner
         self._totals, self._replicas, self._unmanaged = Totals(), Replicas(process_group, model), Unmanaged()
@@ -88,10 +99,19 @@ class Merger(Optimizer):
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)  # which leaves a list, not a spent generator, in the caller's dict
         if "lr" not in param_group:
-            self.param_groups[-1] = _GroupWithoutRate(param_group)
+            self.param_groups[-1] = _GroupWithoutRate(self.param_groups[-1])
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Clear the tasks' totals as well as `.grad`."""
+        """Clear `.grad`, and any gradients of the tasks that have not been merged.
+
+        Example:
+            >>> import torch, fastopt
+            >>> model = torch.nn.Linear(8, 2)
+            >>> optimizer = fastopt.MetaBalance(model.parameters())
+            >>> losses = list(model(torch.randn(4, 8)).square().mean(0))
+            >>> optimizer.backward(losses)
+            >>> optimizer.zero_grad()
+        """
         self._forget_totals()
         super().zero_grad(set_to_none)
 
@@ -112,17 +132,23 @@ class Merger(Optimizer):
 
     @never_compiled
     def backward(self, losses: Losses, retain_graph: bool = False) -> None:
-        """Add each task's gradient to that task's own total. A call that raises adds nothing.
+        """Run a backward pass for each task, and add its gradient to that task's own total.
 
-        Args:
-            losses: A sequence or a 1-D tensor with a scalar loss for each task, or a mapping from some of the tasks'
-                names or indices to their losses. `None` stands for a task without a loss.
-            retain_graph: Whether to keep the graph after the last task's pass.
+        Call it in place of `loss.backward()`, and again to accumulate. A call that raises adds nothing.
+
+        Example:
+            >>> import torch, fastopt
+            >>> model = torch.nn.Linear(8, 2)
+            >>> optimizer = fastopt.UPGrad(model.parameters(), num_tasks=["de", "fr"])
+            >>> optimizer.backward({"de": model(torch.randn(4, 8)).square().mean()})
+            >>> optimizer.backward({"fr": model(torch.randn(4, 8)).square().mean()})
         """
         self._refuse_torn_totals()
         with torch.enable_grad():
             listed = listed_losses(losses)
         tasks = self._tasks or Tasks.implied_by(losses, listed)
+        if self._awaits_names and len(listed) == tasks.number:
+            tasks = Tasks.implied_by(losses, listed)
         fewest = 0 if self._allows_fewer_losses else tasks.number
         if not isinstance(losses, Mapping) and not fewest <= len(listed) <= tasks.number:
             raise ValueError(
@@ -153,6 +179,7 @@ class Merger(Optimizer):
                 found[task] = {leaf: self._stored(leaf, grads.pop(leaf), id(leaf) in own) for leaf in list(grads)}
         self._add(found, own)
         self._tasks, self._totals.scale, self._totals.is_pending = tasks, scale, True
+        self._awaits_names = False
         self._totals.given |= sum(1 << task for task in present)
 
     def _stored(self, leaf: Tensor, grad: Tensor, is_managed: bool) -> Tensor:
@@ -189,7 +216,20 @@ class Merger(Optimizer):
 
     @never_compiled
     def merge(self) -> None:
-        """Add the tasks' merged gradient to `.grad`, and clear their totals. Without any, it does nothing."""
+        """Merge the tasks' totals into one gradient, add that to `.grad`, and clear the totals.
+
+        `step` does this if you have not. Call it yourself to clip the gradient, or to look at it.
+
+        Example:
+            >>> import torch, fastopt
+            >>> model = torch.nn.Linear(8, 2)
+            >>> optimizer = fastopt.UPGrad(torch.optim.AdamW(model.parameters()), num_tasks=2)
+            >>> losses = list(model(torch.randn(4, 8)).square().mean(0))
+            >>> optimizer.backward(losses)
+            >>> optimizer.merge()
+            >>> norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            >>> optimizer.step()
+        """
         self._refuse_torn_totals()
         totals, tasks = self._totals, self._tasks
         if not totals.is_pending or tasks is None:

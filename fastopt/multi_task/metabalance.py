@@ -11,6 +11,7 @@ from fastopt.compat import callers
 from fastopt.core import backends, checkpoint, config
 from fastopt.core.batch import Batch
 from fastopt.core.declarations import Slot
+from fastopt.core.docstrings import documented
 from fastopt.core.merge import Merge
 from fastopt.multi_task.merger import Merger
 from fastopt.multi_task.tasks import Losses, Tasks
@@ -31,11 +32,35 @@ class _Balance(Weighting):
         return (Slot("norms", (tasks,)),)
 
 
+@documented
 class MetaBalance(Merger):
-    """Scales each auxiliary task's gradient toward the size of task 0's, tensor by tensor (He et al., 2022).
+    """Scales each auxiliary task's gradient toward the size of the main task's, tensor by tensor.
 
-    With nₖ the running average of ‖gₖ‖ and r = `relax_factor`, `.grad` gets Σₖ (r · n₀/nₖ + 1 − r) · gₖ.
-    It moves no weights: step an ordinary optimizer afterwards.
+    Task 0 is the main task. The class only writes `.grad`, so step an ordinary optimizer afterwards. It replaces the
+    original `MetaBalance`.
+
+    Formula:
+        nₖ ← β · nₖ + (1 − β) · ‖gₖ‖, for each task k
+        .grad += Σₖ (r · n₀ / nₖ + 1 − r) · gₖ
+
+    Args:
+        params: The parameters that the tasks share, or groups of them. Any other parameter gets the plain sum.
+        relax_factor: r, in [0, 1). At 0 the gradients are simply added, and near 1 all get the main task's size.
+        beta: β, the share of its old value that each running norm keeps at a merge.
+        num_tasks: The number of tasks, from 1 to 64, or a list of their names. If it is left out, the first losses
+            decide.
+
+    Example:
+        >>> import torch, fastopt
+        >>> model = torch.nn.Linear(8, 2)
+        >>> balance, optimizer = fastopt.MetaBalance(model.parameters()), fastopt.AdamW(model.parameters())
+        >>> losses = list(model(torch.randn(4, 8)).square().mean(0))
+        >>> balance.step(losses)
+        >>> optimizer.step()
+
+    Paper:
+        He et al., "MetaBalance: Improving Multi-Task Recommendations via Adapting Gradient Magnitudes of Auxiliary
+        Tasks", 2022.
     """
 
     def __init__(
@@ -52,15 +77,28 @@ class MetaBalance(Merger):
     ) -> None:
         if callers.zero_group() is not None:
             raise RuntimeError("MetaBalance needs every gradient on each rank. Give ZeRO the optimizer after it.")
-        defaults, tasks = (
-            {"relax_factor": relax_factor, "beta": beta},
-            None if num_tasks is None else Tasks.read(num_tasks),
-        )
+        defaults = {"relax_factor": relax_factor, "beta": beta}
+        tasks = None if num_tasks is None else Tasks.read(num_tasks)
         options: dict[str, Any] = {"scaler": scaler, "process_group": process_group, "model": model, "backend": backend}
         super().__init__(params, defaults, _Balance(group_by="tensor"), tasks, **options)
 
     def step(self, loss_array: Any = None, *, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
-        """Run `closure`, then `backward` on `loss_array`, keeping the graph, and then `merge`."""
+        """Run `backward` on the losses, keeping their graph, and then `merge`.
+
+        Args:
+            loss_array: The losses, as for `backward`. Leave them out if you have called `backward` yourself.
+
+        Returns:
+            What `closure` returned, or `None`.
+
+        Example:
+            >>> import torch, fastopt
+            >>> model = torch.nn.Linear(8, 2)
+            >>> losses = list(model(torch.randn(4, 8)).square().mean(0))
+            >>> fastopt.MetaBalance(model.parameters()).step(losses)
+            >>> model.weight.grad.shape
+            torch.Size([2, 8])
+        """
         if callable(loss_array):  # wrappers pass a closure by position
             loss_array, closure = None, loss_array
         result = self._run_closure(closure)
@@ -70,7 +108,17 @@ class MetaBalance(Merger):
         return result
 
     def balance_GradMagnitudes(self, loss_array: Losses) -> None:
-        """The original's name for `step(loss_array)`."""
+        """Do as `step(loss_array)` does, under the original class's name for it.
+
+        Args:
+            loss_array: The losses, as for `backward`.
+
+        Example:
+            >>> import torch, fastopt
+            >>> model = torch.nn.Linear(8, 2)
+            >>> losses = list(model(torch.randn(4, 8)).square().mean(0))
+            >>> fastopt.MetaBalance(model.parameters()).balance_GradMagnitudes(losses)
+        """
         self.step(loss_array)
 
     def _own_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -81,15 +129,16 @@ class MetaBalance(Merger):
         checkpoint.check_groups(self._name, self.param_groups, state_dict)
         groups = [dict(group) for group in state_dict["param_groups"]]
         states = {  # the original saved only a scratch tensor
-            key: {name: value for name, value in (state or {}).items() if name != "sum_gradient"}
-            for key, state in state_dict["state"].items()
+            key: {name: value for name, value in (state_dict["state"].get(key) or {}).items() if name != "sum_gradient"}
+            for group in groups
+            for key in group["params"]
         }
-        saved = next((len(state["norms"]) for state in states.values() if "norms" in state), None)
-        if groups[0].pop("num_tasks", None) and saved is None:
+        norms = next((state["norms"] for state in states.values() if "norms" in state), None)
+        if groups[0].pop("num_tasks", None) is not None and norms is None:
             problem = "its norms are missing; torch.distributed.checkpoint loads them only if num_tasks is passed"
             raise checkpoint.refuse(self._name, problem)
         before, names = self._tasks, groups[0].pop("task_names", None)
-        tasks = before or (Tasks.read(names or saved) if saved else None)
+        tasks = before or _saved_tasks(self._name, state_dict["param_groups"][0], norms)
         if tasks and (misfit := tasks.misfit(names)):
             raise checkpoint.refuse(self._name, misfit)
         self._tasks = tasks  # the slots go by them
@@ -98,3 +147,14 @@ class MetaBalance(Merger):
         except ValueError:
             self._tasks = before
             raise
+        self._awaits_names |= before is None and tasks is not None and tasks.names is None
+
+
+def _saved_tasks(owner: str, group: dict[str, Any], norms: Any) -> Tasks | None:
+    if norms is None:
+        return None
+    given = (group.get("task_names"), group.get("num_tasks"), norms.numel() if isinstance(norms, Tensor) else 1)
+    try:
+        return Tasks.read(next(each for each in given if each is not None))
+    except ValueError as error:
+        raise checkpoint.refuse(owner, f"its tasks cannot be read ({error})") from None

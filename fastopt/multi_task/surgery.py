@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastopt.core.batch import Batch
+from fastopt.core.docstrings import documented
 from fastopt.core.forwarding import forwarded
 from fastopt.core.merge import Merge
 from fastopt.multi_task.weighting import Weighting
@@ -81,8 +82,30 @@ class _Foreign(Weighting):
             function.load_state_dict(state)
 
 
+@documented
 class GradientSurgery(Wrapper):
-    """Merges the tasks' gradients with the weights that `weighting` gives for their Gram matrix."""
+    """Merges the tasks' gradients with weights from any function of their dot products, such as TorchJD's weightings.
+
+    Formula:
+        w = weighting(G), for the Gram matrix Gᵢⱼ = ⟨gᵢ, gⱼ⟩
+        .grad += Σᵢ wᵢ · gᵢ
+
+    Args:
+        weighting: A function from G, in float64 and free of the loss scale, to one weight for each task. If it has a
+            `state_dict`, checkpoints hold that.
+
+    Example:
+        >>> import torch, fastopt
+        >>> model = torch.nn.Linear(8, 2)
+        >>> to_unit_norms = lambda gram: gram.diagonal().rsqrt()
+        >>> optimizer = fastopt.GradientSurgery(torch.optim.AdamW(model.parameters()), 2, to_unit_norms)
+        >>> losses = list(model(torch.randn(4, 8)).square().mean(0))
+        >>> optimizer.backward(losses)
+        >>> optimizer.step()
+
+    Paper:
+        Quinton and Rey, "Jacobian Descent for Multi-Objective Optimization", 2024, compares many weightings.
+    """
 
     _checkpoint_key = "gradient_surgery"
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastopt.core import checks
 from fastopt.core.merge import MAX_TASKS
+from fastopt.core.plain import plain
 
 Losses = Iterable[Tensor | None] | Mapping[Any, Tensor | None] | Tensor
 
@@ -24,11 +25,8 @@ class Tasks(NamedTuple):
         names = list(num_tasks)
         are_names = all(isinstance(name, str) for name in names) and 0 < len(set(names)) == len(names) <= MAX_TASKS
         if not are_names or isinstance(num_tasks, set | frozenset):
-            raise ValueError(
-                f"Invalid num_tasks value: {num_tasks!r}; num_tasks must be a number, or a sequence of 1 to "
-                f"{MAX_TASKS} different strings"
-            )
-        return cls(len(names), tuple(map(str.__str__, names)))  # plain strings, which any checkpoint can hold
+            raise checks.invalid("num_tasks", num_tasks, f"a number, or a list of 1 to {MAX_TASKS} different strings")
+        return cls(len(names), tuple(map(plain, names)))
 
     @classmethod
     def implied_by(cls, losses: Any, listed: dict[Any, Tensor | None]) -> "Tasks":
@@ -60,9 +58,13 @@ class Tasks(NamedTuple):
 
     def misfit(self, names: Any) -> str | None:
         """Why statistics that were saved under these names, or None, do not serve. They go by the tasks' order."""
-        if names is None or (tuple(names) == self.names if self.names else len(names) == self.number):
+        if names is None:
             return None
-        return f"its tasks are {names}, not {self.names or self.number}; match num_tasks"
+        if isinstance(names, list | tuple) and (
+            tuple(names) == self.names if self.names else len(names) == self.number
+        ):
+            return None
+        return f"its tasks are {names!r}, not {self.names or self.number}; match num_tasks"
 
 
 def listed_losses(losses: Any) -> dict[Any, Tensor | None]:

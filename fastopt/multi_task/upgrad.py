@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fastopt.core import backends
 from fastopt.core.batch import Batch
+from fastopt.core.docstrings import documented
 from fastopt.core.merge import Merge
 from fastopt.multi_task.weighting import Weighting
 from fastopt.multi_task.wrapper import Wrapped, Wrapper
@@ -18,10 +19,28 @@ class _Projections(Weighting):
         return backends.function(batch.backend, "upgrad")(batch, merge, sums)
 
 
+@documented
 class UPGrad(Wrapper):
-    """Projects each task's gradient onto the directions that oppose no task, and adds them (Quinton and Rey, 2024).
+    """Projects each task's gradient onto the directions that oppose no task, and adds the projections.
 
-    With K = G / tr G + 1e-4 · I for the Gram matrix G, the weights are Σᵢ argmin vᵀKv subject to v ≥ eᵢ.
+    The result is that of TorchJD's `UPGrad` times the number of tasks. Call `backward(losses)` in place of
+    `loss.backward()`, and then `step()`.
+
+    Formula:
+        K = G / tr G + 0.0001 · I, for the Gram matrix Gᵢⱼ = ⟨gᵢ, gⱼ⟩
+        w = Σᵢ argmin vᵀKv subject to v ≥ eᵢ
+        .grad += Σᵢ wᵢ · gᵢ
+
+    Example:
+        >>> import torch, fastopt
+        >>> model = torch.nn.Linear(8, 2)
+        >>> optimizer = fastopt.UPGrad(torch.optim.AdamW(model.parameters()), num_tasks=2)
+        >>> losses = list(model(torch.randn(4, 8)).square().mean(0))
+        >>> optimizer.backward(losses)
+        >>> optimizer.step()
+
+    Paper:
+        Quinton and Rey, "Jacobian Descent for Multi-Objective Optimization", 2024.
     """
 
     _checkpoint_key = "upgrad"

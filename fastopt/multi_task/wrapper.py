@@ -1,7 +1,6 @@
 """The wrapper: it merges, then steps the optimizer in it and the scaler, and saves all three as one checkpoint."""
 
 from collections.abc import Callable, Iterable
-from operator import or_
 from typing import Any, ClassVar
 
 import torch
@@ -12,7 +11,11 @@ from fastopt.compat import grad_scaler
 from fastopt.compat.dynamo import never_compiled
 from fastopt.compat.optimizer import attributes_to_copy, load_with_hooks, save_with_hooks
 from fastopt.core import checkpoint
+from fastopt.core.docstrings import documented_like
 from fastopt.core.forwarding import forwarded
+from fastopt.core.loading import detached_copy
+from fastopt.core.optimizer import Optimizer, with_dicts_for_groups, with_plain_groups
+from fastopt.multi_task import foreign_checkpoint
 from fastopt.multi_task.merger import Merger
 from fastopt.multi_task.tasks import Losses, Tasks
 from fastopt.multi_task.weighting import Weighting
@@ -20,8 +23,19 @@ from fastopt.multi_task.weighting import Weighting
 Wrapped = torch.optim.Optimizer | ParamsT
 
 
+@documented_like(Merger)
 class Wrapper(torch.optim.Optimizer):
-    """Its groups and state are those of `optimizer`. Given parameters instead, it moves no weights."""
+    """Its groups and state are those of `optimizer`. Given parameters instead, it moves no weights.
+
+    Args:
+        optimizer: The optimizer to step after each merge. Given parameters or groups instead, the class only merges.
+        reduction: `"sum"`, or `"mean"` to divide by the number of tasks on the tensors that all of them reach.
+        group_by: What counts as one gradient vector: the whole `"model"`, each `"param_group"` or each `"tensor"`.
+        cpu_offload: Whether to keep the tasks' gradients in host memory until they are merged.
+
+    Attributes:
+        optimizer: The optimizer inside, or `None`.
+    """
 
     # In the first group, the one place that every checkpoint tool carries along whatever the parameters are.
     _checkpoint_key: ClassVar[str]
@@ -51,7 +65,7 @@ class Wrapper(torch.optim.Optimizer):
         self.optimizer: Any = None
         self._weighting, self._tasks = weighting, Tasks.read(num_tasks)
         self._merger = Merger([{"params": []}], {}, weighting, self._tasks, **options, owner=name)
-        params: Any = [{"params": []}] if wraps else optimizer
+        params: Any = [{"params": []}] if wraps else with_dicts_for_groups(optimizer)
         super().__init__(params, {})  # which gives the groups to the merger, there being no optimizer yet
         self.optimizer = optimizer if wraps else None
         self._fit_weighting()
@@ -74,12 +88,21 @@ class Wrapper(torch.optim.Optimizer):
     def merge(self) -> None:
         self._current_merger().merge()
 
-    backward.__doc__, merge.__doc__ = Merger.backward.__doc__, Merger.merge.__doc__
-
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
-        """Run `closure`, merge if that is still to do, step the optimizer and the scaler, and clear all gradients.
+        """Merge the tasks' gradients if you have not, step the optimizer and the scaler, and clear all gradients.
 
-        Without an optimizer it stops after the merge, and leaves `.grad` and the scaler to those that follow.
+        Without an optimizer it stops after the merge, and leaves `.grad` and the scaler to you.
+
+        Returns:
+            What `closure` returned, or `None`.
+
+        Example:
+            >>> import torch, fastopt
+            >>> model = torch.nn.Linear(8, 2)
+            >>> optimizer = fastopt.UPGrad(torch.optim.AdamW(model.parameters()), num_tasks=2)
+            >>> losses = list(model(torch.randn(4, 8)).square().mean(0))
+            >>> optimizer.backward(losses)
+            >>> optimizer.step()
         """
         result = Merger._run_closure(closure)
         self.merge()
@@ -96,12 +119,10 @@ class Wrapper(torch.optim.Optimizer):
         return result
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Clear the tasks' totals as well as `.grad`."""
         self._merger._forget_totals()
         self._inner.zero_grad(set_to_none=set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add the group to the optimizer inside."""
         self._inner.add_param_group(param_group)
         self._fit_weighting()
 
@@ -109,7 +130,15 @@ class Wrapper(torch.optim.Optimizer):
 
     @never_compiled
     def state_dict(self) -> dict[str, Any]:
-        """The inner optimizer's, with the method's running statistics and the scaler's state in its first group."""
+        """Return the inner optimizer's checkpoint, with the method's and the scaler's state in its first group.
+
+        Example:
+            >>> import torch, fastopt
+            >>> model = torch.nn.Linear(8, 2)
+            >>> optimizer = fastopt.UPGrad(torch.optim.AdamW(model.parameters()), num_tasks=2)
+            >>> sorted(optimizer.state_dict())
+            ['param_groups', 'state']
+        """
         return save_with_hooks(self, self._save)
 
     def _save(self) -> dict[str, Any]:
@@ -119,34 +148,36 @@ class Wrapper(torch.optim.Optimizer):
             own["scaler"] = self.scaler.state_dict()
         state_dict = self._inner.state_dict()
         state_dict["param_groups"][0][self._checkpoint_key] = own
-        return state_dict
+        return with_plain_groups(state_dict)
 
     @never_compiled
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load what `state_dict` gave. A checkpoint that does not fit raises and changes nothing."""
         load_with_hooks(self, state_dict, torch.no_grad()(self._load))
 
     def _parts(self, state_dict: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The inner optimizer's checkpoint, and the wrapper's own entries."""
-        groups = [dict(group) for group in state_dict.get("param_groups", ())]
-        if not groups or self._checkpoint_key not in groups[0]:
+        checkpoint.check_outline(type(self).__name__, state_dict)
+        groups = [dict(group) for group in state_dict["param_groups"]]
+        if not isinstance(own := groups[0].pop(self._checkpoint_key, None), dict):
             problem = f"its first group has no {self._checkpoint_key!r}; a bare optimizer's goes to .optimizer"
             raise checkpoint.refuse(type(self).__name__, problem)
-        return state_dict | {"param_groups": groups}, groups[0].pop(self._checkpoint_key)
+        return state_dict | {"param_groups": groups}, own
 
     def _load(self, state_dict: dict[str, Any]) -> None:
         name, (inner, own) = type(self).__name__, self._parts(state_dict)
         self._fit_weighting()
-        if problem := self._tasks.misfit(own.get("task_names")) or self._weighting.misfit(own):
+        scaler = None if self.scaler is None or own.get("scaler") == {} else own.get("scaler")  # empty if it was off
+        problem = self._tasks.misfit(own.get("task_names")) or self._weighting.misfit(own)
+        if problem or (scaler is not None and (problem := checkpoint.difference(scaler, grad_scaler.STATE, "scaler"))):
             raise checkpoint.refuse(name, problem)
         checkpoint.check_groups(name, self.param_groups, inner)
-        checkpoint.check_shapes(name, self.param_groups, inner)
-        # torch.optim would drop a setting that the checkpoint lacks, as one saved without an optimizer does.
-        inner = inner | {"param_groups": list(map(or_, self.param_groups, inner["param_groups"]))}
-        own = checkpoint.detached_copy(own)
-        self._inner.load_state_dict(checkpoint.detached_copy(inner))  # torch.optim's would share memory
-        if self.scaler is not None and own.get("scaler"):
-            self.scaler.load_state_dict(own["scaler"])
+        own = detached_copy(own)
+        if isinstance(self._inner, Optimizer):
+            self._inner.load_state_dict(inner)
+        else:
+            foreign_checkpoint.load(name, self._inner, inner)
+        if scaler is not None:
+            self.scaler.load_state_dict(scaler)
         self._weighting.load_state_dict(own)
 
     def __getstate__(self) -> dict[str, Any]:

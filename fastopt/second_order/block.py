@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fastopt.core.declarations import working_dtype
+from fastopt.reference.scalars import cond, number
 from fastopt.second_order.layers import Kind
 from fastopt.second_order.shapes import Roles, Running, Shape
 
@@ -70,8 +71,8 @@ class Block:
         beta, l2_reg = float(group["ema_decay"]), float(group["l2_reg"])
         old = self.running or Running(self.zeros(), None, statistics[0].new_zeros((), dtype=torch.bool), l2_reg)
         finite = torch.stack([statistic.sum() for statistic in statistics]).isfinite().all()
-        weight = torch.where(old.started, beta, torch.ones_like(finite, dtype=statistics[0].dtype)) * finite
-        averages = [average.lerp(new.nan_to_num(0, 0, 0), weight) for average, new in zip(old.averages, statistics)]
+        weight = torch.where(old.started, beta, torch.ones_like(finite, dtype=statistics[0].dtype))
+        averages = [_blended(average, new, weight, finite) for average, new in zip(old.averages, statistics)]
         maxima = old.maxima
         if group["use_max_ema"] and self.keeps_maxima:
             maxima = list(map(torch.maximum, maxima or averages, averages))
@@ -92,14 +93,16 @@ class Block:
         return saved | {"maximum": by_index(running.maxima or self.zeros())} if self.keeps_maxima else saved
 
     def read(self, saved: dict[str, Any]) -> tuple[Running | None, list[Tensor] | None]:
-        """Copies of what `saved` holds. Raises `ValueError` if that is of another shape."""
+        """Copies of what `saved` holds."""
         averages, inverse = fitted(saved["average"], self.zeros()), fitted(saved["inverse"], self.zeros())
-        if ("maximum" in saved) != self.keeps_maxima:
-            raise ValueError("the curvature has another shape")
         maxima = fitted(saved["maximum"], self.zeros()) if "maximum" in saved else None
         started = saved["started"].to(averages[0].device, torch.bool, copy=True)
         running = Running(averages, maxima, started, float(saved["l2_reg"]))
         return running if saved["has_average"] else None, inverse if saved["has_inverse"] else None
+
+
+def _blended(average: Tensor, new: Tensor, weight: Tensor, is_finite: Tensor) -> Tensor:
+    return cond(is_finite, lambda: average.lerp(new, number(weight)), lambda: average)
 
 
 def _is_like(statistic: Tensor, param: Tensor) -> bool:
@@ -116,7 +119,4 @@ def by_index(tensors: list[Tensor]) -> dict[str, Tensor]:
 
 def fitted(saved: dict[str, Tensor], targets: list[Tensor]) -> list[Tensor]:
     """Fill `targets` from what `by_index` made."""
-    shapes = {key: tuple(tensor.shape) for key, tensor in saved.items()}
-    if shapes != {key: tuple(tensor.shape) for key, tensor in by_index(targets).items()}:
-        raise ValueError(f"it has tensors of the shapes {list(shapes.values())}")
     return [target.copy_(saved[str(index)]) for index, target in enumerate(targets)]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fastopt.core import checkpoint
@@ -51,25 +52,36 @@ def extended(run: Run, state_dict: dict[str, Any]) -> dict[str, Any]:
             key = group["params"][block.names.index(next(iter(block.roles)))]
             if key in states:
                 states[key] = states[key] | {CURVATURE: block.saved()}
-    progress = run.progress
-    groups[0][PROGRESS] = {
-        "updates": progress.updates,
-        "calls": progress.sums.calls,
-        "place": run.place,
-        "update_inv": bool(progress.update_inv),
-        "precondition_grad": bool(progress.precondition_grad),
-    }
-    if run.acc_steps > 1 or progress.sums.calls:
-        groups[0][PROGRESS]["sums"] = progress.sums.saved(*run.summed)
+    groups[0][PROGRESS] = _saved_progress(run)
+    if run.acc_steps > 1 or run.progress.sums.calls:
+        groups[0][PROGRESS]["sums"] = run.progress.sums.saved(*run.summed)
     return state_dict | {"state": states}
 
 
-def _read(block: Block, params: list[Tensor], saved: dict[str, Any]) -> tuple:
+def _saved_progress(run: Run) -> dict[str, Any]:
+    return {
+        "updates": run.progress.updates,
+        "calls": run.progress.sums.calls,
+        "place": run.place,
+        "update_inv": bool(run.progress.update_inv),
+        "precondition_grad": bool(run.progress.precondition_grad),
+    }
+
+
+def _read(block: Block, params: list[Tensor], saved: Any) -> tuple:
     """A layer that is frozen for now takes on the roles that its curvature was made for."""
+    if problem := checkpoint.difference(saved, {"roles": torch.zeros(len(params), dtype=torch.bool)}, CURVATURE):
+        raise ValueError(problem)
     roles = block.roles_of(params, saved["roles"].tolist())
-    if any(param.requires_grad for param in params) and roles.keys() != block.roles.keys():
+    if not roles or (any(param.requires_grad for param in params) and roles.keys() != block.roles.keys()):
         raise ValueError(f"its curvature is of {list(roles)}")
-    return roles, *replace(block, roles=roles).read(saved)
+    blank = replace(block, roles=roles, running=None, inverse=None)
+    model = blank.saved()
+    if problem := checkpoint.difference(saved, model, CURVATURE):
+        raise ValueError(problem)
+    if saved.keys() != model.keys() or len(saved["average"]) != len(model["average"]):
+        raise ValueError("its curvature has another shape")
+    return roles, *blank.read(saved)
 
 
 def parsed(run: Run, state_dict: dict[str, Any]) -> tuple[dict[str, Any], Callable[[], None]]:
@@ -80,6 +92,8 @@ def parsed(run: Run, state_dict: dict[str, Any]) -> tuple[dict[str, Any], Callab
     if PROGRESS not in groups[0]:
         raise checkpoint.refuse(name, "it is not one of fastopt's second-order optimizers'; torchsso's are not read")
     saved = groups[0].pop(PROGRESS)
+    if problem := checkpoint.difference(saved, _saved_progress(run), PROGRESS):
+        raise checkpoint.refuse(name, problem)
     if saved["calls"] and (tuple(saved["place"]) != run.place or "sums" not in saved):
         raise checkpoint.refuse(name, "it was saved part-way through a cycle, by another rank or number of ranks")
     if saved["calls"] >= run.acc_steps:
@@ -102,10 +116,9 @@ def parsed(run: Run, state_dict: dict[str, Any]) -> tuple[dict[str, Any], Callab
         except ValueError as error:
             problem = f"for layer {block.name!r}, {error}; match curv_shapes, skip_layers and what is frozen"
             raise checkpoint.refuse(name, problem) from None
-    try:
-        sums = Sums.read(saved["calls"], saved["sums"], *run.summed) if saved["calls"] else Sums()
-    except (ValueError, LookupError) as error:
-        raise checkpoint.refuse(name, f"its partial sums are another model's ({error})") from None
+    if saved["calls"] and (problem := checkpoint.difference(saved["sums"], Sums().saved(*run.summed), "sums")):
+        raise checkpoint.refuse(name, f"its partial sums are another model's: {problem}")
+    sums = Sums.read(saved["calls"], saved["sums"], *run.summed) if saved["calls"] else Sums()
 
     def commit() -> None:
         for block, loaded in curvatures.items():

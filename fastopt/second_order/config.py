@@ -18,11 +18,12 @@ CURVATURE_DEFAULTS = {
 _STAGES = ("raw", "preconditioned")
 
 
-def curvature_settings(curv_kwargs: dict[str, Any] | None) -> dict[str, Any]:
-    if unknown := sorted((curv_kwargs or {}).keys() - CURVATURE_DEFAULTS.keys()):
+def curvature_settings(curv_kwargs: Any) -> dict[str, Any]:
+    curv_kwargs = checks.mapping("curv_kwargs", curv_kwargs)
+    if unknown := [key for key in curv_kwargs if key not in CURVATURE_DEFAULTS]:
         hint = " approx_type and num_mc go to get_closure_for_fisher." if {"approx_type", "num_mc"} & {*unknown} else ""
         raise TypeError(f"curv_kwargs has the unknown keys {unknown}; it takes {list(CURVATURE_DEFAULTS)}.{hint}")
-    return CURVATURE_DEFAULTS | (curv_kwargs or {})
+    return CURVATURE_DEFAULTS | curv_kwargs
 
 
 def group_config(group: dict[str, Any], update: int) -> Config:
@@ -31,6 +32,8 @@ def group_config(group: dict[str, Any], update: int) -> Config:
         checks.NON_NEGATIVE.check(name, group[name]) for name in ("l2_reg", "weight_decay", "momentum", "damping")
     )
     alpha, beta = (checks.FRACTION.check(name, group[name]) for name in ("grad_ema_decay", "ema_decay"))
+    for name in ("use_max_ema", "use_sqrt_ema", "normalizing_weights", "bias_correction", "lars"):
+        checks.flag(name, group[name])
     checks.choice("pi_type", group["pi_type"], ("tracenorm",))
     if group["weight_scale"] is not None:
         checks.POSITIVE.check("weight_scale", group["weight_scale"])

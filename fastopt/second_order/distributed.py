@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fastopt.compat.tensors import map_tensors
 from fastopt.core import sharding
+from fastopt.core.docstrings import documented
 from fastopt.second_order import checkpoint
 from fastopt.second_order.optimizer import SecondOrderOptimizer
 from fastopt.second_order.ranks import SeveralRanks
@@ -16,12 +17,34 @@ from fastopt.second_order.ranks import SeveralRanks
 _NOT_PASSED_ON = ("self", "process_group", "placement", "__class__")
 
 
+@documented
 class DistributedSecondOrderOptimizer(SecondOrderOptimizer):
-    """`SecondOrderOptimizer`, with the same arguments, over the ranks of `process_group`; replaces torchsso's.
+    """`SecondOrderOptimizer` on several ranks, each of which keeps the curvature of some layers.
 
-    Every rank has the whole model, with equal initial parameters and no DDP wrapper, and its own batch.
-    An update averages the ranks' gradients and statistics, and leaves all with the same parameters.
-    `placement` gives the layers to the ranks "in_order", or "balanced" by the work of inverting their factors.
+    Every rank has the whole model, with equal initial parameters and no DDP wrapper, and its own batch. An update
+    averages the ranks' gradients and statistics, and leaves all ranks with the same parameters. It replaces torchsso's
+    class of this name.
+
+    Args:
+        process_group: The ranks that train together. `None` is the default group.
+        placement: How layers are given to ranks: `"in_order"`, or `"balanced"` by the work of inverting them.
+
+    Attributes:
+        local_param_groups: The groups that this rank updates.
+
+    Example:
+        >>> import torch, fastopt
+        >>> model = torch.nn.Linear(8, 2)
+        >>> import torch.distributed as dist
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> optimizer = fastopt.DistributedSecondOrderOptimizer(model, "Cov", {}, {"damping": 0.1})
+        >>> model(torch.randn(4, 8)).square().mean().backward()
+        >>> optimizer.step()
+        >>> dist.destroy_process_group()
+
+    Paper:
+        Osawa et al., "Large-Scale Distributed Second-Order Optimization Using Kronecker-Factored Approximate Curvature
+        for Deep Convolutional Neural Networks", 2019.
     """
 
     _ranks: SeveralRanks
@@ -31,7 +54,7 @@ class DistributedSecondOrderOptimizer(SecondOrderOptimizer):
         model: nn.Module,
         curv_type: str,
         curv_shapes: Mapping[str, str] | None,
-        curv_kwargs: dict[str, Any] | None,
+        curv_kwargs: Mapping[str, Any] | None,
         lr: float | Tensor = 0.01,
         momentum: float = 0.0,
         momentum_type: str = "preconditioned",
@@ -79,7 +102,20 @@ class DistributedSecondOrderOptimizer(SecondOrderOptimizer):
         super().add_param_group(param_group)
 
     def full_state_dict(self) -> dict[str, Any]:
-        """Every layer's state, on the CPU. Call it on all ranks, between cycles; it loads on any number of them."""
+        """Return a checkpoint of every layer, on the CPU, where `state_dict()` has only this rank's.
+
+        Call it on all ranks, when `is_updated()` is true. It loads on any number of ranks, and into one process.
+
+        Example:
+            >>> import torch, fastopt
+            >>> model = torch.nn.Linear(8, 2)
+            >>> import torch.distributed as dist
+            >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            >>> optimizer = fastopt.DistributedSecondOrderOptimizer(model, "Cov", {}, {"damping": 0.1})
+            >>> len(optimizer.full_state_dict()["state"])
+            2
+            >>> dist.destroy_process_group()
+        """
         if not self.is_updated():
             raise RuntimeError("full_state_dict() needs a finished cycle. Call it when is_updated() is true.")
         full = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), self.state_dict())

@@ -65,11 +65,12 @@ def deal_out(sides: Sequence[Sequence[int]], ranks: int) -> list[int]:
 
 def _invert_stack(matrices: Tensor, dampings: Tensor) -> tuple[Tensor, Tensor]:
     matrices.diagonal(dim1=1, dim2=2).add_(dampings[:, None])
-    lower, info = torch.linalg.cholesky_ex(matrices)
     if matrices.is_cpu:
-        lower.diagonal(dim1=1, dim2=2).masked_fill_(info[:, None] != 0, 1)  # it would raise at a zero
-        inverses = torch.cholesky_inverse(lower).mT  # symmetric, and then contiguous
-    else:  # that checks its input on the host, and so would wait
+        upper, info = torch.linalg.cholesky_ex(matrices.mT, upper=True)  # by columns, as LAPACK wants them
+        upper.diagonal(dim1=1, dim2=2).masked_fill_(info[:, None] != 0, 1)  # it would raise at a zero
+        inverses = torch.cholesky_inverse(upper, upper=True).mT  # symmetric, and then contiguous
+    else:  # `cholesky_inverse` checks its input on the host, and so would wait
+        lower, info = torch.linalg.cholesky_ex(matrices)
         identity = torch.eye(matrices.shape[1], dtype=matrices.dtype, device=matrices.device)
         root = torch.linalg.solve_triangular(lower, identity, upper=False)
         inverses = root.mT @ root

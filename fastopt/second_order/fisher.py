@@ -20,13 +20,33 @@ def get_closure_for_fisher(
     approx_type: str | None = None,
     num_mc: int = 1,
 ) -> Callable[[], tuple[Tensor, Tensor]]:
-    """A closure for `optimizer.step` that returns the mean cross-entropy and the logits.
+    """Return a closure for `SecondOrderOptimizer.step` that trains a classifier and measures its Fisher matrix.
 
-    Its curvature comes from extra backward passes with the model's own labels: one per class, or with
-    `approx_type="mc"`, `num_mc` passes with sampled ones.
+    The closure returns the mean cross-entropy and the logits. It replaces torchsso's function of this name.
+
+    Formula:
+        F = mean over samples of Σ p(c) · ∇log p(c) · ∇log p(c)ᵀ, where c runs over the classes
+
+    Args:
+        optimizer: A `SecondOrderOptimizer` with `curv_type="Fisher"`.
+        model: The module, which must return logits of the shape [samples, classes].
+        data: The model's input.
+        target: Class indices of the shape [samples], or probabilities of the shape [samples, classes].
+        approx_type: `None` for the exact sum, at one extra backward pass for each class, or `"mc"` to sample labels.
+        num_mc: The number of sampled backward passes, with `"mc"`.
+
+    Example:
+        >>> import torch, fastopt
+        >>> model = torch.nn.Linear(8, 2)
+        >>> optimizer = fastopt.SecondOrderOptimizer(model, "Fisher", {"Linear": "Kron"}, {"damping": 0.1})
+        >>> data, target = torch.randn(4, 8), torch.tensor([0, 1, 1, 0])
+        >>> loss, logits = optimizer.step(fastopt.get_closure_for_fisher(optimizer, model, data, target))
+
+    Paper:
+        Martens and Grosse, "Optimizing Neural Networks with Kronecker-factored Approximate Curvature", 2015.
     """
     checks.choice("approx_type", approx_type, (None, "mc"))
-    checks.integer("num_mc", num_mc)
+    num_mc = checks.integer("num_mc", num_mc)
     if getattr(optimizer, "curv_type", None) != "Fisher":
         raise ValueError("get_closure_for_fisher needs a SecondOrderOptimizer with curv_type='Fisher'.")
     _check_target(target)

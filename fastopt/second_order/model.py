@@ -3,7 +3,8 @@
 import re
 import warnings
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -116,15 +117,24 @@ def tied_parameters(model: nn.Module) -> set[Tensor]:
     return {param for param, count in owners.items() if count > 1}
 
 
+def listed_layers(skip_layers: Any) -> list[str | type]:
+    """One name or class counts as a list of it, and None as an empty list."""
+    if isinstance(skip_layers, str | type) or not isinstance(skip_layers, Iterable):
+        return [] if skip_layers is None else [skip_layers]
+    return list(skip_layers)
+
+
 def skipped_modules(model: nn.Module, skip_layers: Collection[str | type]) -> set[nn.Module]:
     named = list(model.named_modules(remove_duplicate=False))
     skipped: set[nn.Module] = set()
-    for entry in [skip_layers] if isinstance(skip_layers, str | type) else skip_layers:
+    for entry in listed_layers(skip_layers):
         if isinstance(entry, type):
             matches = [module for _, module in named if issubclass(type(module), entry)]
         else:
             matches = [m for name, m in named if entry in (*_spellings(name), type(m).__name__)]
             if not matches:
-                raise ValueError(f"Invalid skip_layers entry: {entry!r}; it must be a class, or name a module")
+                raise ValueError(
+                    f"Invalid skip_layers entry: {entry!r}; it must be a class, or a name in model.named_modules()"
+                )
         skipped.update(inner for module in matches for inner in module.modules())
     return skipped

@@ -15,6 +15,7 @@ from fastopt.compat.optimizer import then
 from fastopt.compat.precision import full_precision
 from fastopt.core import checks
 from fastopt.core.declarations import Slot
+from fastopt.core.docstrings import documented
 from fastopt.core.forwarding import forwarded
 from fastopt.core.optimizer import Group, Optimizer
 from fastopt.second_order import checkpoint, config, factorise, gauss_newton, refusals
@@ -27,15 +28,59 @@ from fastopt.second_order.ranks import OneProcess
 from fastopt.second_order.refresh import Refresh
 from fastopt.second_order.update import Update
 
+_UNREGULARISED = {"l2_reg": 0.0, "weight_decay": 0.0, "normalizing_weights": False}
 _WITHOUT_SHARDS = "Give each rank the whole model and use DistributedSecondOrderOptimizer"
 
 
+@documented
 class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, Optimizer):
-    """Multiplies each layer's gradient by the inverse of its damped, running curvature; replaces torchsso's.
+    """Multiplies each layer's gradient by the inverse of its damped, running curvature. It replaces torchsso's class.
 
-    `curv_type` is "Cov", "Fisher" or "Hessian" (Gauss-Newton), and `curv_shapes` maps a layer's class name to
-    "Kron" (K-FAC: Martens and Grosse, 2015), "Diag" or "" for a full block. The loss must be a mean over the
-    batch. docs/second-order.md describes every argument.
+    The loss must be a mean over the batch. Each module with parameters becomes one group. For new work, use `KFAC`.
+
+    Formula:
+        d = g + l2_reg · θ, and then momentum, the average and LARS, each if its type is "raw"
+        d ← P(d), the inverse of the curvature damped by damping + l2_reg
+        d ← d + weight_decay · θ, and then momentum, the average, bias correction and LARS, if "preconditioned"
+        θ ← θ − lr · d
+
+    Args:
+        model: The module to train. The optimizer puts hooks on its layers.
+        curv_type: `"Cov"` for the covariance of per-sample gradients, `"Fisher"` for the same with the model's own
+            labels, or `"Hessian"` for the Gauss-Newton matrix.
+        curv_shapes: A mapping from names of modules or of their classes to `"Kron"` (two Kronecker factors), `"Diag"`
+            (a value for each parameter) or `""` (the full block).
+        curv_kwargs: A mapping with any of `damping` (1e-7, which is too small for most networks), `ema_decay` (1, the
+            weight of the new batch in the running curvature), `use_max_ema` and `use_sqrt_ema` (whether `"Diag"`
+            inverts the running maximum, and its square root) and `pi_type` (only `"tracenorm"`).
+        momentum: μ in m ← μ · m + d.
+        momentum_type: `"raw"` to apply momentum before P, or `"preconditioned"` to apply it afterwards.
+        grad_ema_decay: α, the weight of the new value in a running average of d. At 1 there is no average.
+        grad_ema_type: `"raw"` or `"preconditioned"`, for that average.
+        l2_reg: The L2 penalty, which is added to the gradient and to the damping.
+        weight_decay: The decay that is added after P.
+        normalizing_weights: Whether to rescale each weight to the norm `weight_scale` after an update.
+        weight_scale: That norm. `None` is the square root of twice the weight's number of rows.
+        acc_steps: The number of calls of `step(closure)` whose mean makes one update.
+        non_reg_for_bn: Whether BatchNorm layers are spared the penalty, the decay and the rescaling.
+        bias_correction: Whether to multiply d by κ / (1 − (1 − α)ᵗ), where κ is 1 − (1 − ema_decay)ᵗ, or its root with
+            `use_sqrt_ema`. This is a warm-up, and not Adam's correction.
+        lars: Whether to give d the norm of θ, if that is above 0.01.
+        lars_type: `"raw"` or `"preconditioned"`, for that scaling.
+        update_inv: Whether to form new inverses. It is also an attribute, which you may change during a run.
+        precondition_grad: Whether to apply P. It is an attribute too.
+        kl_clip: If it is given, every d is multiplied after P by min(1, √(kl_clip / Σ lr² · ⟨P(d), d⟩)).
+        scaler: A `GradScaler`. The closure scales its loss and may call `unscale_` to clip, and `step` does the rest.
+
+    Example:
+        >>> import torch, fastopt
+        >>> model = torch.nn.Linear(8, 2)
+        >>> optimizer = fastopt.SecondOrderOptimizer(model, "Cov", {"Linear": "Kron"}, {"damping": 0.1})
+        >>> model(torch.randn(4, 8)).square().mean().backward()
+        >>> optimizer.step()
+
+    Paper:
+        Martens and Grosse, "Optimizing Neural Networks with Kronecker-factored Approximate Curvature", 2015.
     """
 
     update_inv, precondition_grad = forwarded("_progress", "update_inv"), forwarded("_progress", "precondition_grad")
@@ -46,7 +91,7 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, Optimizer):
         model: nn.Module,
         curv_type: str,
         curv_shapes: Mapping[str, str] | None,
-        curv_kwargs: dict[str, Any] | None,
+        curv_kwargs: Mapping[str, Any] | None,
         lr: float | Tensor = 0.01,
         momentum: float = 0.0,
         momentum_type: str = "preconditioned",
@@ -77,8 +122,8 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, Optimizer):
         self.curv_type = checks.choice("curv_type", curv_type, ("Cov", "Fisher", "Hessian"))
         self.acc_steps, self.kl_clip = acc_steps, kl_clip
         self.curvature_interval, self.inverse_interval = curvature_interval, inverse_interval
-        self._check_attributes()
         self._progress = checkpoint.Progress(update_inv, precondition_grad)
+        self._check_attributes()
         self._warned: set[str] = set()
         defaults = config.curvature_settings(curv_kwargs) | {
             "lr": lr,
@@ -96,9 +141,9 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, Optimizer):
         }
         self._check_group(defaults)
         refusals.shards(self._name, model, _WITHOUT_SHARDS)
-        found = blocks_of(model, curv_shapes or {}, skip_layers)
+        found = blocks_of(model, checks.mapping("curv_shapes", curv_shapes), skip_layers)
         self._blocks = [block for block, _ in found]
-        unregularised = {"l2_reg": 0.0, "weight_decay": 0.0, "normalizing_weights": False} if non_reg_for_bn else {}
+        unregularised = _UNREGULARISED if checks.flag("non_reg_for_bn", non_reg_for_bn) else {}
         groups = [{"params": params} | (unregularised if is_batch_norm(b.module) else {}) for b, params in found]
         super().__init__(groups, defaults, backend, compensate)
         has_matrices = any(block.shape and not block.keeps_maxima for block in self._blocks)
@@ -112,21 +157,55 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, Optimizer):
         self._schedule_capture()
 
     def close(self) -> None:
-        """Remove the hooks from the model, as dropping the optimizer does. It cannot step afterwards."""
+        """Remove the optimizer's hooks from the model, as deleting the optimizer does. It cannot step afterwards.
+
+        Example:
+            >>> import torch, fastopt
+            >>> model = torch.nn.Linear(8, 2)
+            >>> optimizer = fastopt.SecondOrderOptimizer(model, "Cov", {"Linear": "Kron"}, {"damping": 0.1})
+            >>> optimizer.close()
+        """
         self._recorder.close()
         self._recorder.reset()
 
     def is_updated(self) -> bool:
-        """Whether no cycle of `acc_steps` calls is part-way through."""
+        """Return whether the last cycle of `acc_steps` calls is complete, so that no gradient waits for an update.
+
+        Example:
+            >>> import torch, fastopt
+            >>> model = torch.nn.Linear(8, 2)
+            >>> optimizer = fastopt.SecondOrderOptimizer(model, "Cov", {}, {"damping": 0.1}, acc_steps=2)
+            >>> optimizer.step(lambda: model(torch.randn(4, 8)).square().mean().backward())
+            >>> optimizer.is_updated()
+            False
+        """
         return self._progress.sums.calls == 0
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients. The sums of an unfinished cycle of `acc_steps` calls are kept.
+
+        Example:
+            >>> import torch, fastopt
+            >>> model = torch.nn.Linear(8, 2)
+            >>> optimizer = fastopt.SecondOrderOptimizer(model, "Cov", {"Linear": "Kron"}, {"damping": 0.1})
+            >>> model(torch.randn(4, 8)).square().mean().backward()
+            >>> optimizer.zero_grad()
+            >>> model.weight.grad is None
+            True
+        """
         self._recorder.forget_gradients()
         self._is_torn = False
         super().zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add parameters from outside the model. Their preconditioner is the identity."""
+        """Add a group of parameters from outside the model. They get no curvature.
+
+        Example:
+            >>> import torch, fastopt
+            >>> model = torch.nn.Linear(8, 2)
+            >>> optimizer = fastopt.SecondOrderOptimizer(model, "Cov", {"Linear": "Kron"}, {"damping": 0.1})
+            >>> optimizer.add_param_group({"params": [torch.nn.Parameter(torch.ones(()))]})
+        """
         super().add_param_group(param_group)
         if len(self._blocks) < len(self.param_groups):
             self._blocks.append(Block(f"group {len(self._blocks)}", None, []))
@@ -136,10 +215,23 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, Optimizer):
 
     @then(_mark_whole)
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Run `closure`, which clears the gradients and runs forward and backward, and return its result.
+        """Run the closure, and update the parameters on every `acc_steps`-th call. `.grad` then holds d.
 
-        Every `acc_steps`-th call updates. Without a closure it updates at once, from `.grad` and the
-        statistics of the last backward pass.
+        Args:
+            closure: A function that clears the gradients and runs the forward and backward passes. Without one, the
+                update is made at once, from `.grad` and the statistics of the last backward pass.
+
+        Returns:
+            What `closure` returned, or `None`.
+
+        Example:
+            >>> import torch, fastopt
+            >>> model = torch.nn.Linear(8, 2)
+            >>> optimizer = fastopt.SecondOrderOptimizer(model, "Cov", {"Linear": "Kron"}, {"damping": 0.1})
+            >>> def closure():
+            ...     optimizer.zero_grad()
+            ...     model(torch.randn(4, 8)).square().mean().backward()
+            >>> optimizer.step(closure)
         """
         self._begin(closure is not None)
         result = self._run_closure(closure)
@@ -157,6 +249,8 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, Optimizer):
     def _check_attributes(self) -> None:
         for name in ("acc_steps", "curvature_interval", "inverse_interval"):
             checks.integer(name, getattr(self, name))
+        for name in ("update_inv", "precondition_grad"):
+            checks.flag(name, getattr(self, name))
         if self.kl_clip is not None:
             checks.POSITIVE.check("kl_clip", self.kl_clip)
 

@@ -1,6 +1,6 @@
 """Multiplying directions by the inverses of matrix curvatures, batched over layers of one size."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -27,14 +27,20 @@ class Preconditioner:
             inverses = self._stacked(key, blocks)
             own = [direction for block in blocks for direction in directions[block]]
             present = [direction for direction in own if direction is not None]
-            before = inverses[0].new_empty(len(blocks), *shape.matrix_size(inverses))
+            size = (len(blocks), *shape.matrix_size(inverses))
+            is_whole = len(own) == len(present) == 1 and present[0].is_contiguous()  # so it is its own matrix
+            before = present[0].view(size) if is_whole else inverses[0].new_empty(size)
             if len(present) < len(own):
                 before.zero_()
-            copy_each(_places(shape, blocks, before, own), present)
+            if not is_whole:
+                copy_each(_places(shape, blocks, before, own), present)
             after = shape.apply(inverses, before)
-            copy_each(present, _places(shape, blocks, after, own))
             if with_products:
                 products.update(zip(blocks, before.flatten(1)[:, None].bmm(after.flatten(1)[..., None]).view(-1)))
+            if is_whole:
+                before.copy_(after)
+            else:
+                copy_each(present, _places(shape, blocks, after, own))
         return products
 
     def _stacked(self, key: tuple, blocks: list[Block]) -> list[Tensor]:
@@ -44,12 +50,17 @@ class Preconditioner:
             for block in members.keys() - blocks:
                 if block.inverse is members[block]:  # an idle layer's view would keep the whole old stack alive
                     block.inverse = list(map(Tensor.clone, members[block]))
-            stacks = list(map(torch.stack, zip(*(block.inverse or [] for block in blocks))))
+            stacks = list(map(_stack, zip(*(block.inverse or [] for block in blocks))))
             members = {block: [stack[index] for stack in stacks] for index, block in enumerate(blocks)}
             for block, views in members.items():
                 block.inverse = views
             self._stacks[key] = (members, stacks)
         return stacks
+
+
+def _stack(matrices: Sequence[Tensor]) -> Tensor:
+    is_alone = len(matrices) == 1 and matrices[0].untyped_storage().nbytes() == matrices[0].nbytes
+    return matrices[0][None] if is_alone else torch.stack(list(matrices))
 
 
 def _places(shape: MatrixShape, blocks: list[Block], stack: Tensor, directions: list[Tensor | None]) -> list[Tensor]:

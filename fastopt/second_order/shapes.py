@@ -175,10 +175,11 @@ class Kron(MatrixShape):
                 add_gram(g_factor, call.outputs(span).flatten(0, 1), 1 / max(rows, 1))
                 if first_pass and "weight" in roles:
                     a = call.inputs(span).flatten(0, 1)
-                    add_gram(a_factor[: a.shape[1]], a, 1 / samples)
+                    add_gram(a_factor, a, 1 / samples)
                     if "bias" in roles:
                         a_factor[:-1, -1].add_(a.sum(0), alpha=1 / samples)
         if first_pass and "bias" in roles:
+            a_factor[-1, :-1] = a_factor[:-1, -1]
             a_factor[-1, -1].fill_(rows / samples)
 
     def problems(self, running: Running, group: dict[str, Any]) -> list[Damped]:
@@ -195,7 +196,7 @@ class Kron(MatrixShape):
         return [piece.view(param.shape) for piece, param in zip(pieces, roles.values())]
 
     def apply(self, inverses: Sequence[Tensor], matrices: Tensor) -> Tensor:
-        return inverses[1].bmm(matrices).bmm(inverses[0])
+        return inverses[1].bmm(matrices).bmm(inverses[0].mT)  # it is symmetric, and faster to read so
 
 
 SHAPES: dict[str, Shape] = {"Kron": Kron(), "Diag": Diag(), "": Full()}

@@ -30,7 +30,11 @@ class Call(NamedTuple):
 
     def outputs(self, span: slice) -> Tensor:
         g = self.kind.outputs(self.module, self.g[span])
-        return g.to(self.dtype) if self.gain is None else g * self.gain[span, None, None]
+        if self.gain is None:
+            return g.to(self.dtype)
+        order = (2, 0, 1) if g.stride(1) < g.stride(2) else (0, 1, 2)  # so that its rows are one matrix without a copy
+        out = torch.empty_permuted(g.shape, order, dtype=self.dtype, device=g.device)
+        return torch.mul(g, self.gain[span, None, None], out=out)
 
     @property
     def positions(self) -> int:
@@ -60,17 +64,29 @@ def spans(calls: Sequence[Call], elements: int = 1) -> Iterator[slice]:
     return (slice(start, start + samples) for start in range(0, len(calls[0].g), samples))
 
 
+def _strips(total: Tensor) -> list[slice]:
+    """The blocks of its diagonal: at most eight, and wide enough to keep its device busy."""
+    size = total.shape[1]
+    count = min(max(size // (48 if total.is_cpu else 256), 1), 8)
+    return [slice(size * index // count, size * (index + 1) // count) for index in range(count)]
+
+
 def add_gram(total: Tensor, rows: Tensor, alpha: float = 1.0) -> None:
-    """total += alpha · rowsᵀ rows, on and above the diagonal's blocks, which saves up to 44% of the work."""
-    size = rows.shape[1]
-    block = max(256, -(-size // 8))
-    if size <= block and total.shape == (size, size):
-        total.addmm_(rows.T, rows, alpha=alpha)
+    """total += alpha · rowsᵀ rows, in its top left corner, and only on and above the diagonal's blocks.
+
+    That saves up to 44% of the work.
+    """
+    size, strips = rows.shape[1], _strips(total)
+    corner = total if len(total) == size else total[:size, :size]
+    if len(strips) == 1:
+        corner.addmm_(rows.T, rows, alpha=alpha)
         return
-    for start in range(0, size, block):
-        total[start : start + block, start:size].addmm_(rows[:, start : start + block].T, rows[:, start:], alpha=alpha)
+    for strip in strips:
+        corner[strip, strip.start :].addmm_(rows[:, strip].T, rows[:, strip.start :], alpha=alpha)
 
 
 def mirror(total: Tensor) -> Tensor:
     """Complete what `add_gram` has summed. A second call changes nothing."""
-    return total.add_(total.triu_().triu(1).T)
+    for strip in _strips(total)[:-1]:
+        total[strip.stop :, strip] = total[strip, strip.stop :].T
+    return total

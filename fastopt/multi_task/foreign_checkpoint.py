@@ -1,0 +1,86 @@
+"""Loading a wrapped optimizer that is not fastopt's. `torch.optim` takes almost anything, and fails at a later step."""
+
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from fastopt.core import checkpoint, checks
+from fastopt.core.declarations import STEP, Slot
+from fastopt.core.loading import detached_copy
+from fastopt.core.plain import plain
+from fastopt.reference.adam import MOMENTS
+
+_ADAM = (STEP, *MOMENTS, Slot("max_exp_avg_sq", only_if="amsgrad"))
+_SLOTS: dict[type, tuple[Slot, ...]] = {
+    optim.Adadelta: (STEP, Slot("square_avg"), Slot("acc_delta")),
+    optim.Adagrad: (STEP, Slot("sum")),
+    optim.Adam: _ADAM,
+    optim.Adamax: (STEP, Slot("exp_avg"), Slot("exp_inf")),
+    optim.AdamW: _ADAM,
+    optim.ASGD: (STEP, Slot("eta", ()), Slot("mu", ()), Slot("ax")),
+    optim.NAdam: (STEP, *MOMENTS, Slot("mu_product", ())),
+    optim.RAdam: (STEP, *MOMENTS),
+    optim.RMSprop: (
+        STEP,
+        Slot("square_avg"),
+        Slot("momentum_buffer", only_if="momentum"),
+        Slot("grad_avg", only_if="centered"),
+    ),
+    optim.Rprop: (STEP, Slot("prev"), Slot("step_size")),
+    optim.SGD: (Slot("momentum_buffer", optional=True),),
+    optim.SparseAdam: (STEP, *MOMENTS),
+}
+_PARAMETER_SHAPED = ("exp_avg", "momentum_buffer", "square_avg")  # in any other class that has them
+_FLAGS_OR_NONE = ("foreach", "fused")
+
+
+def load(owner: str, optimizer: optim.Optimizer, state_dict: dict[str, Any]) -> None:
+    """Load a copy of a checkpoint that has passed `check_groups`, or else raise `ValueError` and change nothing."""
+    before = optimizer.state, optimizer.param_groups
+    # It would drop a setting that the checkpoint lacks, as one that was saved without an optimizer does.
+    groups = [own | saved for own, saved in zip(optimizer.param_groups, state_dict["param_groups"])]
+    for own, group in zip(optimizer.param_groups, groups):
+        _check_settings(owner, optimizer, own, group)
+        for param, saved in checkpoint.saved_states([own], state_dict | {"param_groups": [group]}):
+            _check_state(owner, optimizer, group, param, saved)
+    try:
+        optimizer.load_state_dict(detached_copy(state_dict | {"param_groups": groups}))  # it would share memory
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        optimizer.state, optimizer.param_groups = before
+        raise checkpoint.refuse(owner, f"{type(optimizer).__name__} fails on it ({error!r})") from error
+
+
+def _check_settings(owner: str, optimizer: optim.Optimizer, own: dict[str, Any], saved: dict[str, Any]) -> None:
+    """Another package's setting may be None in one run and a number in the next."""
+    for key in optimizer.defaults.keys() & own.keys() if type(optimizer) in _SLOTS else ():
+        if not _is_like(plain(saved[key]), False if key in _FLAGS_OR_NONE else own[key]):
+            raise checkpoint.refuse(owner, f"its {key!r} is {saved[key]!r}, where this optimizer has {own[key]!r}")
+        if key == "betas" and not all(0 <= beta < 1 for beta in saved[key]):
+            raise checkpoint.refuse(owner, f"its betas are {saved[key]!r}, and must be in [0, 1)")
+
+
+def _is_like(saved: Any, own: Any) -> bool:
+    if isinstance(own, bool):
+        return isinstance(saved, int | None)
+    if isinstance(own, Real | Tensor):
+        return isinstance(saved, Real) or (isinstance(saved, Tensor) and saved.numel() == 1)
+    if isinstance(own, list | tuple):
+        return isinstance(saved, list | tuple) and len(saved) == len(own) and all(map(_is_like, saved, own))
+    return True
+
+
+def _check_state(owner: str, optimizer: Any, group: dict[str, Any], param: Tensor, saved: dict[str, Any]) -> None:
+    if type(optimizer) not in _SLOTS:
+        for key in saved.keys() & _PARAMETER_SHAPED:
+            if isinstance(saved[key], Tensor) and saved[key].shape != param.shape:
+                problem = f"its {key!r} has the shape {tuple(saved[key].shape)}, for {checks.describe(param)}"
+                raise checkpoint.refuse(owner, problem)
+        return
+    if isinstance(buffer := saved.get("momentum_buffer"), Tensor) and buffer.is_sparse:  # as SGD's is, for a table
+        saved = saved | {"momentum_buffer": torch.empty(buffer.shape, dtype=buffer.dtype, device="meta")}
+    slots = [slot for slot in _SLOTS[type(optimizer)] if not slot.only_if or group[slot.only_if]]
+    checkpoint.check_state(owner, param, saved, slots)
+    if isinstance(step := saved.get("step"), Tensor) and not step.is_floating_point():
+        raise checkpoint.refuse(owner, f"its 'step' is a tensor of {step.dtype}, where torch.optim needs a float")
