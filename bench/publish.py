@@ -4,7 +4,7 @@ import re
 import sys
 from pathlib import Path
 
-from bench import report, targets
+from bench import digests, report, targets
 from bench.contenders import ONE_GROUP
 
 ROOT = Path(__file__).parent.parent
@@ -12,9 +12,13 @@ PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md")
 _BLOCK = re.compile(r"(<!-- bench: ([\w -]+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 _TABLES = {
     "machine": report.machine,
-    "headline": report.headline,
+    "headline": digests.headline,
+    "steps": digests.steps,
+    "merges": digests.merges,
+    "state sizes": digests.state_sizes,
+    "host times": digests.host_times,
+    "curvature steps": digests.curvature_steps,
     "targets": targets.verdicts,
-    "losses": report.losses,
     "checks": report.checks,
     "first step": report.first_steps,
 }
@@ -23,7 +27,7 @@ _TABLES = {
 def filled(page: str, results: report.Results) -> str:
     def block(match: re.Match) -> str:
         name = match[2]
-        body = _TABLES[name](results) if name in _TABLES else report.costs(results, [name])
+        body = _TABLES[name](results) if name in _TABLES else digests.time_and_memory(results, name)
         return match[1] + (f"{body}\n" if body else "") + match[3]
 
     return _BLOCK.sub(block, page)

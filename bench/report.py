@@ -1,10 +1,10 @@
-"""Tables made from a run's results. They are Markdown, so that the terminal and the docs show the same."""
+"""Tables made from a run's results. They are Markdown, which suits both a terminal and the docs."""
 
 import json
 from pathlib import Path
 from typing import Any
 
-from bench.contenders import ALGORITHMS, KERNELS, REFERENCE, REPLAYED
+from bench.contenders import KERNELS, REFERENCE, REPLAYED
 
 Results = dict[str, Any]
 NOT_MEASURED = "This run did not measure it."
@@ -30,8 +30,17 @@ def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
 
 
-def _figure(value: float | None) -> str:
+def figure(value: float | None) -> str:
     return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def megabytes(record: dict[str, Any]) -> str:
+    return "" if record.get("peak_bytes") is None else f"{record['peak_bytes'] / 1e6:,.1f}"
+
+
+def share_of_bandwidth(results: Results, record: dict[str, Any]) -> str:
+    ms, moved = record.get("ms"), record.get("bytes_moved")
+    return f"{moved / (ms / 1e3) / results['machine']['copy_bandwidth']:.0%}" if ms and moved else ""
 
 
 def on_gpu(results: Results) -> bool:
@@ -60,18 +69,18 @@ def costs(results: Results, suites: list[str]) -> str:
     for record in (record for suite in suites for record in find(results, suite)):
         same = find(results, record["suite"], workload=record["workload"], algorithm=record["algorithm"])
         ours = [each["ms"] for each in same if each["name"] in (KERNELS, REFERENCE) and "ms" in each]
-        ms, moved, peak = record.get("ms"), record.get("bytes_moved"), record.get("peak_bytes")
+        ms = record.get("ms")
         rows.append(
             [
                 record["workload"] if record["workload"] != previous else "",
                 record["algorithm"],
                 record["name"],
-                _figure(ms) or record.get("note", "needs a GPU"),
-                _figure(record.get("wall_ms")) if on_gpu(results) else "",
+                figure(ms) or record.get("note", "needs a GPU"),
+                figure(record.get("wall_ms")) if on_gpu(results) else "",
                 f"{ms / min(ours):.2f}" if ms and ours else "",
-                f"{moved / (ms / 1e3) / results['machine']['copy_bandwidth']:.0%}" if ms and moved else "",
+                share_of_bandwidth(results, record),
                 f"{record['launches']:,}" if "launches" in record else "",
-                "" if peak is None else f"{peak / 1e6:,.1f}",
+                megabytes(record),
                 f"{record['kept_bytes'] / record['parameters']:.2f}" if "kept_bytes" in record else "",
             ]
         )
@@ -115,20 +124,4 @@ def best_tunings(results: Results) -> str:
     timed = [record for record in find(results, "tune") if "ms" in record]
     workloads = dict.fromkeys(record["workload"] for record in timed)
     best = [min((r for r in timed if r["workload"] == name), key=lambda r: r["ms"]) for name in workloads]
-    return table(["workload", "best", "ms"], [[r["workload"], r["name"], _figure(r["ms"])] for r in best])
-
-
-def headline(results: Results) -> str:
-    """For the README: fastopt beside its fastest peer, on ResNet-50."""
-    rows, ours = [], KERNELS if on_gpu(results) else REFERENCE
-    cases = [("step", "ResNet-50, float32", name) for name in ALGORITHMS]
-    for suite, workload, algorithm in [*cases, ("merge", "ResNet-50, 4 tasks", "GradVac")]:
-        records = {r["name"]: r for r in find(results, suite, workload=workload, algorithm=algorithm)}
-        peers = [r for name, r in records.items() if "fastopt" not in name and REPLAYED not in name and "ms" in r]
-        peer = min(peers, key=lambda record: record["ms"], default={})
-        label = f"{algorithm}, 4 tasks" if suite == "merge" else algorithm
-        if "ms" in records.get(ours, {}):
-            own = [str(records[KERNELS].get("launches", "")), _figure(records[ours]["ms"])]
-            rows.append([label, *own, peer.get("name", "none"), _figure(peer.get("ms"))])
-    unit = "ms" if on_gpu(results) else "CPU ms"
-    return table(["on ResNet-50", "kernel launches (count)", f"fastopt, {unit}", "fastest peer", f"peer, {unit}"], rows)
+    return table(["workload", "best", "ms"], [[r["workload"], r["name"], figure(r["ms"])] for r in best])

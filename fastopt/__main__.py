@@ -6,6 +6,8 @@ import os
 import platform
 import sys
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -35,10 +37,9 @@ def _metabalance(model: nn.Module, backend: str) -> Step:
     return lambda losses: sgd.step(lambda: balance.step(losses()))
 
 
-def _surgery(cls: type) -> Callable[[nn.Module, str], Step]:
+def _wrapped(wrap: Callable[..., Any]) -> Callable[[nn.Module, str], Step]:
     def build(model: nn.Module, backend: str) -> Step:
-        sgd = torch.optim.SGD(model.parameters(), lr=0.1)
-        method = cls(*((2, sgd, None) if cls is fastopt.GradVacAMP else (sgd, 2)), backend=backend)
+        method = wrap(optimizer=torch.optim.SGD(model.parameters(), lr=0.1), num_tasks=2, backend=backend)
         return lambda losses: method.step(lambda: method.backward(losses()))
 
     return build
@@ -58,7 +59,9 @@ def _kfac(model: nn.Module, backend: str) -> Step:
 OPTIMIZERS = {
     **{cls.__name__: _first_order(cls) for cls in registry.classes()},
     "MetaBalance": _metabalance,
-    **{cls.__name__: _surgery(cls) for cls in (fastopt.GradVac, fastopt.PCGrad, fastopt.GradVacAMP, fastopt.UPGrad)},
+    **{cls.__name__: _wrapped(cls) for cls in (fastopt.GradVac, fastopt.PCGrad, fastopt.UPGrad)},
+    "GradVacAMP": _wrapped(partial(fastopt.GradVacAMP, DEVICE=None)),
+    "GradientSurgery": _wrapped(partial(fastopt.GradientSurgery, weighting=lambda gram: gram.diagonal().softmax(0))),
     "KFAC": _kfac,
     "SecondOrderOptimizer": _second_order,
 }

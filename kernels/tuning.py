@@ -1,4 +1,4 @@
-"""The launch constants, which `python -m bench --tune` sweeps. docs/performance.md gives their reasons."""
+"""The launch constants, which `python -m bench --tune` sweeps. docs/kernels.md gives their reasons."""
 
 from dataclasses import dataclass
 

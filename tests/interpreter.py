@@ -1,4 +1,4 @@
-"""Importing this spares Triton's interpreter a third of its time."""
+"""Importing this speeds up Triton's interpreter, and changes none of its results."""
 
 import dataclasses
 

@@ -83,16 +83,17 @@ def test_one_optimizer_mixes_the_backends(cls, pretend_nvidia):
     torch.testing.assert_close(*runs, rtol=1e-6, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_without_triton_everything_runs_on_the_reference():
     script = "import runpy, sys; sys.modules['triton'] = None; runpy.run_module('fastopt', run_name='__main__')"
     output = run_python("-c", script).stdout
-    assert (
-        "backend: reference" in output and output.count("ok\n") == len(fastopt.__all__) - 3
-    )  # two functions, and the distributed class
+    assert "backend: reference" in output
+    assert output.count("ok\n") == len(fastopt.__all__) - 3  # two functions, and the distributed class
 
 
 @needs_triton
 @not_on_an_old_gpu
+@pytest.mark.slow
 def test_the_installation_check_fails_on_a_wrong_kernel():
     pytest.importorskip("numpy")
     script = """

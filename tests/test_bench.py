@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from bench import models, publish, report, targets
+from bench import digests, models, publish, report, targets
 from fastopt.kernels import cuda
 from tests.support import DEVICE, ROOT, run_python
 
@@ -56,6 +56,18 @@ def test_a_gpus_share_of_bandwidth_is_the_replays_and_a_target_is_met_only_in_ev
         ["1.12", "0.87 to 1.40", "≥ 1", "not in every round"],
     ]
     assert "95%" in report.costs(results, ["step"])
+
+
+def test_the_docs_compare_with_the_fastest_eager_peer():
+    results = on_a_gpu(
+        {"name": "fastopt kernels", "ms": 2.5, "launches": 7, "peak_bytes": 0},
+        {"name": "fastopt kernels, graph replay", "ms": 2.0, "bytes_moved": 1.9e9},
+        {"name": "torch.optim fused, graph replay", "ms": 1.0},
+        {"name": "timm", "ms": 9.0},
+        {"name": "apex", "ms": 2.8, "peak_bytes": 3e6},
+        {"name": "DeepSpeed", "note": "is not installed"},
+    )
+    assert cells(digests.steps(results), 1) == [["LAMB", "2.5", "apex", "2.8", "0.0", "3.0", "95%", "7"]]
 
 
 def test_a_faster_peer_is_shown():

@@ -134,7 +134,8 @@ def test_tasks_may_reach_other_tensors_at_each_merge(cls, backend, plans):
     runs = []
     for wrap in (always_planning, lambda method: method):
         params, draw, results = parameters([(4,)] * 5), random.Random(0), []
-        method = wrap(build(cls, params[:3], 3, backend=backend))
+        method = build(cls, params[:3], 3, backend=backend)
+        merger = wrap(getattr(method, "_merger", method))
         for step in range(8):
             grads = [[randn(4, seed=draw.randrange(999)) for _ in params] for _ in range(3)]
             for task in grads if step > 1 else ():
@@ -143,7 +144,7 @@ def test_tasks_may_reach_other_tensors_at_each_merge(cls, backend, plans):
             results.append(merged(method, params, grads))
         runs.append([results, statistics_of(method)])
     assert_close(*runs)
-    assert plans.count(method) == 1
+    assert plans.count(merger) == 1
 
 
 def test_a_merge_that_reaches_nothing_is_not_counted(backend):

@@ -114,11 +114,11 @@ def test_the_smaller_formats(count):
     check_each_entry(lambda model: build(fastopt.Lamb, model, moments="8bit"), count, torch.bfloat16, inputs=1024)
 
 
-@thoroughly
+@pytest.mark.slow
 @pytest.mark.parametrize("name", INSIDE)
-def test_each_of_torch_optims_classes_inside_a_wrapper(name, count):
+def test_each_of_torch_optims_classes_inside_a_wrapper(name):
     inner = functools.partial(getattr(torch.optim, name), **INSIDE[name])
-    check_each_entry(lambda model: build(fastopt.PCGrad, model, inner), count)
+    check_each_entry(lambda model: build(fastopt.PCGrad, model, inner), len(RETYPED))
 
 
 @each(CLASSES)
@@ -160,6 +160,13 @@ def test_the_first_losses_name_tasks_whose_names_a_checkpoint_lacks():
     first.zero_grad()
     assert_same(balanced(second, other), balanced(first, model))
     assert second.task_names == ("main", "helper")
+
+
+def test_a_checkpoint_from_a_cuda_graph_steps_on_a_cpu():
+    method = fastopt.PCGrad(torch.optim.Adam([param := torch.nn.Parameter(torch.zeros(()))], lr=0.5), 1)
+    method.load_state_dict(replaced(method.state_dict(), ("param_groups", 0, "capturable"), True))
+    method.step(lambda: method.backward([param.sum()]))
+    assert param.item() == pytest.approx(-0.5)
 
 
 def test_sgds_sparse_momentum_is_no_damage():

@@ -30,11 +30,11 @@ def test_the_shared_tests_take_up_the_worked_example(tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_paths_lead_somewhere(page):
     text = page.read_text()
-    for path, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", text):
-        target = page.parent / path
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", re.sub(r"```.*?```", "", text, flags=re.DOTALL)):
+        target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
     for path in re.findall(r"`(\w+/[a-z_/]+\.py)`", text):
         assert (ROOT / path).exists() or (ROOT / "fastopt" / path).exists(), path

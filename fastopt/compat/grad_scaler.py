@@ -10,8 +10,8 @@ from torch import Tensor
 from fastopt.compat import callers
 
 _FUSES_SCALING = "_step_supports_amp_scaling"
-# The entries of its `state_dict`, with a float for any number. Asking a scaler would wait for the device.
-STATE = {"scale": 1.0, "growth_factor": 1.0, "backoff_factor": 1.0, "growth_interval": 1.0, "_growth_tracker": 0}
+# The entries of its `state_dict`, and their types. Asking a scaler would wait for the device.
+STATE = {"scale": 1.0, "growth_factor": 1.0, "backoff_factor": 1.0, "growth_interval": 1, "_growth_tracker": 0}
 
 
 def leave_scaling_to(optimizer: object, fused: bool) -> None:

@@ -206,7 +206,10 @@ class Optimizer(torch.optim.Optimizer):
             group[self._counter] = counter  # type: ignore[index]
         plan.keep_counters(counters)
         if not plan.bind(operands, self.state, counters):
-            raise RuntimeError(f"{self._name} was given a gradient whose shard does not fit its parameter's.")
+            raise RuntimeError(
+                f"{self._name} was given a gradient whose shard does not fit its parameter's. Shard both alike, or "
+                "call zero_grad() and run backward again."
+            )
         return plan
 
     def _members(self, operands: Operands, earlier: dict[int, Signature]) -> dict[int, Signature]:

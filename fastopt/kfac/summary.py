@@ -29,10 +29,8 @@ def table(
             if waits(layer.weight):
                 reason = "not yet called on a step that captures"
             else:
-                method, reason = (
-                    "K-FAC",
-                    f"factors of {_sizes(layer.inputs)} inputs and {_sizes(layer.outputs)} outputs",
-                )
+                method = "K-FAC"
+                reason = f"factors of {_sizes(layer.inputs)} inputs and {_sizes(layer.outputs)} outputs"
         elif own and set(params).isdisjoint(own):
             method, reason = "nothing", "not in the optimizer"
         rows.append((name, type(module).__name__, method, reason, size))

@@ -34,6 +34,12 @@ _SLOTS: dict[type, tuple[Slot, ...]] = {
 }
 _PARAMETER_SHAPED = ("exp_avg", "momentum_buffer", "square_avg")  # in any other class that has them
 _FLAGS_OR_NONE = ("foreach", "fused")
+_RANGES: dict[Any, checks.Range] = {
+    "betas": checks.DECAY,
+    "eps": checks.NON_NEGATIVE,
+    "rho": checks.FRACTION,
+    (optim.RMSprop, "alpha"): checks.FRACTION,
+}
 
 
 def load(owner: str, optimizer: optim.Optimizer, state_dict: dict[str, Any]) -> None:
@@ -43,10 +49,14 @@ def load(owner: str, optimizer: optim.Optimizer, state_dict: dict[str, Any]) -> 
     groups = [own | saved for own, saved in zip(optimizer.param_groups, state_dict["param_groups"])]
     for own, group in zip(optimizer.param_groups, groups):
         _check_settings(owner, optimizer, own, group)
+        if group.get("capturable") and any(param.is_cpu for param in own["params"]):  # it was saved on a GPU
+            group["capturable"] = own.get("capturable")
         for param, saved in checkpoint.saved_states([own], state_dict | {"param_groups": [group]}):
             _check_state(owner, optimizer, group, param, saved)
+    states = {key: state for key, state in state_dict["state"].items() if state is not None}
     try:
-        optimizer.load_state_dict(detached_copy(state_dict | {"param_groups": groups}))  # it would share memory
+        # A copy, since it would share memory with what it is given.
+        optimizer.load_state_dict(detached_copy(state_dict | {"state": states, "param_groups": groups}))
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         optimizer.state, optimizer.param_groups = before
         raise checkpoint.refuse(owner, f"{type(optimizer).__name__} fails on it ({error!r})") from error
@@ -57,13 +67,15 @@ def _check_settings(owner: str, optimizer: optim.Optimizer, own: dict[str, Any],
     for key in optimizer.defaults.keys() & own.keys() if type(optimizer) in _SLOTS else ():
         if not _is_like(plain(saved[key]), False if key in _FLAGS_OR_NONE else own[key]):
             raise checkpoint.refuse(owner, f"its {key!r} is {saved[key]!r}, where this optimizer has {own[key]!r}")
-        if key == "betas" and not all(0 <= beta < 1 for beta in saved[key]):
-            raise checkpoint.refuse(owner, f"its betas are {saved[key]!r}, and must be in [0, 1)")
+        if allowed := _RANGES.get((type(optimizer), key), _RANGES.get(key)):
+            for value in saved[key] if key == "betas" else [saved[key]]:
+                if not allowed.low <= float(value) <= allowed.high:
+                    raise checkpoint.refuse(owner, f"its {key!r} is {saved[key]!r}, and must be {allowed.text}")
 
 
 def _is_like(saved: Any, own: Any) -> bool:
     if isinstance(own, bool):
-        return isinstance(saved, int | None)
+        return saved is None or (isinstance(saved, int) and saved in (0, 1))
     if isinstance(own, Real | Tensor):
         return isinstance(saved, Real) or (isinstance(saved, Tensor) and saved.numel() == 1)
     if isinstance(own, list | tuple):

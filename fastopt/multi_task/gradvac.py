@@ -50,7 +50,9 @@ class _Vaccination(Weighting):
             if targets.dim() == 3 and targets.shape[1:] == shape[1:] and len(targets) < shape[0]:
                 targets = torch.cat([targets, targets.new_zeros(shape[0] - len(targets), *shape[1:])])
             if targets.shape != shape:
-                raise ValueError(f"rho_T has the shape {tuple(targets.shape)}, and must have {shape}.")
+                raise ValueError(
+                    f"rho_T has the shape {tuple(targets.shape)}, and must have {shape}. Assign one of that shape."
+                )
             self.targets, self.merges = targets.to(device, dtype).contiguous(), self.merges.to(device)
         return self.merges
 
@@ -141,10 +143,8 @@ class GradVac(Wrapper):
         super().__init__(optimizer, num_tasks, weighting, **options, backend=backend)
 
     def _parts(self, state_dict: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        if (
-            isinstance(state_dict, dict) and {"optimizer", "rho_T"} <= state_dict.keys()
-        ):  # as the original GradVacAMP saves it
-            return state_dict["optimizer"], state_dict
+        if isinstance(state_dict, dict) and {"optimizer", "rho_T"} <= state_dict.keys():
+            return state_dict["optimizer"], state_dict  # as the original GradVacAMP saves it
         return super()._parts(state_dict)
 
 

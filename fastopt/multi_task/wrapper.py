@@ -55,7 +55,7 @@ class Wrapper(torch.optim.Optimizer):
         if isinstance(optimizer, torch.optim.LBFGS) or hasattr(optimizer, "curv_type"):
             raise TypeError(
                 f"{type(optimizer).__name__} needs more of the loss than a merged .grad, so {name} cannot wrap it. "
-                "Use a first-order optimizer."
+                "Use a first-order optimizer, or fastopt.KFAC."
             )
         if not wraps and (isinstance(optimizer, Tensor | torch.nn.Module | str) or not isinstance(optimizer, Iterable)):
             raise TypeError(

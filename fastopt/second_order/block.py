@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from fastopt.core.declarations import working_dtype
-from fastopt.reference.scalars import cond, number
 from fastopt.second_order.layers import Kind
 from fastopt.second_order.shapes import Roles, Running, Shape
 
@@ -71,8 +70,10 @@ class Block:
         beta, l2_reg = float(group["ema_decay"]), float(group["l2_reg"])
         old = self.running or Running(self.zeros(), None, statistics[0].new_zeros((), dtype=torch.bool), l2_reg)
         finite = torch.stack([statistic.sum() for statistic in statistics]).isfinite().all()
-        weight = torch.where(old.started, beta, torch.ones_like(finite, dtype=statistics[0].dtype))
-        averages = [_blended(average, new, weight, finite) for average, new in zip(old.averages, statistics)]
+        weight = torch.where(old.started, beta, torch.ones_like(finite, dtype=statistics[0].dtype)) * finite
+        averages = [statistic.nan_to_num(0, 0, 0) for statistic in statistics]
+        for average, new in zip(old.averages, averages):
+            torch.lerp(average, new, weight, out=new)
         maxima = old.maxima
         if group["use_max_ema"] and self.keeps_maxima:
             maxima = list(map(torch.maximum, maxima or averages, averages))
@@ -99,10 +100,6 @@ class Block:
         started = saved["started"].to(averages[0].device, torch.bool, copy=True)
         running = Running(averages, maxima, started, float(saved["l2_reg"]))
         return running if saved["has_average"] else None, inverse if saved["has_inverse"] else None
-
-
-def _blended(average: Tensor, new: Tensor, weight: Tensor, is_finite: Tensor) -> Tensor:
-    return cond(is_finite, lambda: average.lerp(new, number(weight)), lambda: average)
 
 
 def _is_like(statistic: Tensor, param: Tensor) -> bool:

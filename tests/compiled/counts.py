@@ -1,6 +1,6 @@
 """Count what the streaming loops of one family cost: `python -m tests.compiled.counts 90 first-order`.
 
-The others are 8-bit, chain and merges. It prints a line of JSON for each loop.
+The others are 8-bit, second-order and merges. It prints a line of JSON for each loop.
 These are counts from the machine code, and not times.
 """
 
@@ -11,7 +11,7 @@ from bench import standin
 from tests.compiled import variants
 from tests.simulators import sasscost
 
-PER_TENSOR_KERNELS = ("_probe", "prepare_scalars", "_add_partials", "_gradvac_weights", "_metabalance_weights")
+PER_TENSOR_KERNELS = ("_probe", "prepare_scalars", "_add_partials")
 
 
 def launches(family):
@@ -23,7 +23,7 @@ def launches(family):
             elif family == "8-bit":
                 for compensate in (True, "stochastic"):
                     variants.launch_first_order(dtype, dtype, compensate, variants=False, moments="8bit")
-            elif family == "chain":
+            elif family == "second-order":
                 variants.launch_second_order(dtype, dtype)
             else:
                 variants.launch_first_order(dtype, dtype, variants=False)
@@ -44,7 +44,7 @@ def main(capability, family):
     driver = standin.install(capability)
     for facts in launches(family):
         for binary in driver.binaries:
-            if binary.name not in PER_TENSOR_KERNELS:
+            if binary.name not in PER_TENSOR_KERNELS and not binary.name.endswith("_weights"):
                 (wide,), narrow = (sasscost.analyse(binary.cubin, narrow) for narrow in (False, True))
                 misaligned = {"misaligned_rounds": max(loop.rounds for loop in narrow)}
                 print(json.dumps({"kernel": binary.name} | facts | counts_of(wide) | misaligned))

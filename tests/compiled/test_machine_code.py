@@ -1,4 +1,4 @@
-"""Whether the compiled loops can keep a GPU's memory busy. docs/performance.md explains each count."""
+"""Whether the compiled loops can keep a GPU's memory busy. docs/kernels.md explains each count."""
 
 import json
 
@@ -41,9 +41,9 @@ def test_the_sweeps_with_8_bit_moments(capability):
 
 
 @ARCHITECTURES
-def test_the_second_order_chain(capability):
-    loops = loops_of(capability, "chain")
-    assert len(loops) == 10
+def test_the_second_order_sweeps(capability):
+    loops = loops_of(capability, "second-order")
+    assert len(loops) == 2 * (5 + 3)  # the chain's and KFAC's
     for loop in loops:
         assert_streams(loop, registers=168)
 

@@ -251,11 +251,13 @@ def test_a_bad_tensor_is_refused_before_the_first_write(cls, spoil, backend):
 
 
 @each(ALGORITHMS)
-@pytest.mark.parametrize("route", ["ordinary", "unscaled", "fused", "fused_unscaled", "fused_fp16"])
+@pytest.mark.parametrize("route", ["ordinary", "unscaled", "fused", "fused_unscaled", "fused_fp16", "fused_8bit"])
 def test_an_overflow_under_a_scaler_changes_nothing(cls, route, backend):
-    dtype = torch.float16 if route == "fused_fp16" else torch.float32
-    params, expected = parameters([(6,)], dtype), parameters([(6,)], dtype)
+    dtype, shape = torch.float16 if route in ("fused_fp16", "fused_8bit") else torch.float32, (6,)
     options = {"lr": 0.1, "backend": backend} | ({"k": 2} if takes(cls, "k") else {})
+    if route == "fused_8bit" and takes(cls, "moments"):
+        shape, options = (43, 96), options | {"moments": "8bit", "compensate": "stochastic"}
+    params, expected = parameters([shape], dtype), parameters([shape], dtype)
     optimizer, plain = cls(params, fused_amp=route.startswith("fused"), **options), cls(expected, **options)
     scaler = torch.amp.GradScaler(DEVICE.type, init_scale=64.0)
     for step, overflows in enumerate([True, False, True, False]):

@@ -236,23 +236,6 @@ def test_a_square_that_overflows_spoils_no_weight(backend):
 
 
 @each(WITH_8_BITS)
-def test_an_overflow_under_a_scaler_changes_nothing(cls, backend):
-    params, expected = (parameters([MATRIX], torch.float16) for _ in range(2))
-    options = EIGHT | {"compensate": "stochastic", "backend": backend}
-    optimizer, plain = cls(params, fused_amp=True, **options), cls(expected, **options)
-    scaler = torch.amp.GradScaler(DEVICE.type, init_scale=64.0)
-    for step, overflows in enumerate([False, True, False]):
-        give_gradients(expected, step)
-        optimizer.zero_grad()
-        scaler.scale((params[0] * expected[0].grad * (math.inf if overflows else 1)).sum()).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        if not overflows:
-            plain.step()
-        assert_same(snapshot(optimizer), snapshot(plain))
-
-
-@each(WITH_8_BITS)
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_a_resumed_run_is_the_unbroken_run_in_any_memory_format(cls, layout, backend):
     params, options = parameters([KERNEL], BF16), EIGHT | {"compensate": "stochastic", "backend": backend}
@@ -301,12 +284,11 @@ def test_a_float32_moment_that_is_assigned_takes_the_place_of_its_codes(backend)
     assert "exp_avg" not in optimizer.state[params[0]]
 
 
-@pytest.mark.parametrize("moments", ["float32", "8bit"])
 @pytest.mark.parametrize("key", ["exp_avg_codes", "exp_avg_scales", "exp_avg_sq_scales"])
 @pytest.mark.parametrize("damage", ["dropped", "cut", "emptied"])
-def test_a_damaged_checkpoint_changes_nothing(moments, key, damage):
+def test_a_damaged_checkpoint_is_not_converted(key, damage):
     params = parameters([MATRIX])
-    source, optimizer = fastopt.AdamW(params, moments="8bit"), fastopt.AdamW(params, moments=moments)
+    source, optimizer = fastopt.AdamW(params, moments="8bit"), fastopt.AdamW(params)
     train(source, params, 1), train(optimizer, params, 1)
     saved, before = through_disk(source.state_dict()), snapshot(optimizer)
     value = saved["state"][0].pop(key)

@@ -130,6 +130,14 @@ def test_the_same_rows_give_the_same_steps_however_they_arrive(way):
     assert_close(fit(build(mlp()), range(5), SAME_ROWS[way]), fit(build(mlp()), range(5)))
 
 
+def test_a_multi_task_class_can_wrap_it():
+    method = fastopt.UPGrad(optimizer := build(mlp()), 1)
+    for step in range(5):
+        method.backward([loss_of(optimizer.model, rows(step))])
+        method.step()
+    assert_close(fit(optimizer, []), fit(build(mlp()), range(5)))
+
+
 def test_a_scaler_changes_nothing_and_an_overflow_costs_one_step(backend):
     optimizer, scaler = build(mlp(), backend=backend), torch.amp.GradScaler(DEVICE.type, init_scale=1024.0)
     for x in (math.inf * rows(0), rows(0), rows(1)):

@@ -18,6 +18,7 @@ METHODS = [
 ]
 WRAPPERS = METHODS[1:]
 KINDS = [fastopt.MetaBalance, fastopt.GradVac, fastopt.UPGrad, fastopt.GradientSurgery]  # one for each weighting
+TWO_KINDS = KINDS[:2]  # for what the weighting has no part in
 
 
 class Evening(torch.nn.Module):

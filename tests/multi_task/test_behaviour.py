@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fastopt
-from tests.multi_task.support import KINDS, METHODS, build, losses_for, merged, statistics_of
+from tests.multi_task.support import KINDS, METHODS, TWO_KINDS, build, losses_for, merged, statistics_of
 from tests.support import (
     DEVICE,
     assert_close,
@@ -20,8 +20,6 @@ from tests.support import (
     takes,
     through_disk,
 )
-
-TWO_KINDS = KINDS[:2]  # for what the weighting has no part in
 
 
 def vector(*values):

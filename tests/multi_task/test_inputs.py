@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import fastopt
 from bench.counts import count, peak_bytes
 from tests.multi_task.forms import NAMES, Mixed, Run, a_batch_a_task, batch, one_call, present
-from tests.multi_task.support import KINDS, METHODS, WRAPPERS, build, losses_for, merged, statistics_of
+from tests.multi_task.support import KINDS, METHODS, TWO_KINDS, WRAPPERS, build, losses_for, merged, statistics_of
 from tests.support import DEVICE, assert_close, assert_same, clones, each, parameters, randn, through_disk
 
 # Every form at once
@@ -131,7 +131,7 @@ def test_an_absent_task_keeps_its_targets(backend):
     assert (vaccine.rho_T != before).tolist() == [[False, True, False], [True, False, False], [False] * 3]
 
 
-@each(KINDS[:2])
+@each(TWO_KINDS)
 def test_a_batch_a_task_holds_one_tasks_activations(cls):
     model, x = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(20))).to(DEVICE), randn(4096, 8)
     method = build(cls, model.parameters(), 4)
@@ -167,7 +167,7 @@ SPARSE_LOSSES = {
 }
 
 
-@each(KINDS[:2])
+@each(TWO_KINDS)
 @pytest.mark.parametrize("case", SPARSE_LOSSES)
 @pytest.mark.parametrize("managed", [True, False])
 @pytest.mark.parametrize("earlier", [None, torch.Tensor.to_dense, torch.Tensor.to_sparse], ids=["", "dense", "sparse"])
@@ -206,7 +206,7 @@ def test_a_16_bit_table_is_summed_in_float32_and_keeps_no_view_of_the_batch():
     assert table.weight.grad.dtype == torch.bfloat16
 
 
-@each(KINDS[:2])
+@each(TWO_KINDS)
 def test_memory_follows_the_rows_that_were_touched(cls):
     def cost(rows):
         (table,) = parameters([(rows, 8)])
@@ -281,7 +281,7 @@ def test_what_is_neither_an_optimizer_nor_parameters_is_refused(given):
         fastopt.UPGrad(given, 2)
 
 
-@each(KINDS[:2])
+@each(TWO_KINDS)
 def test_a_monitor_reads_a_rate_that_reaches_no_checkpoint_or_other_optimizer(cls):
     groups = [{"params": iter(parameters())}]
     method = build(cls, groups, 2, steps=False)
@@ -298,7 +298,7 @@ def test_a_checkpoint_without_an_optimizers_settings_keeps_the_receivers():
     assert method.param_groups[0]["momentum"] == 0.5
 
 
-@each(KINDS[:2])
+@each(TWO_KINDS)
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_post_accumulate_hook_runs_once_on_the_merged_gradient(cls, reentrant):
     (managed, guest, unreached), data, seen = parameters([(2,)] * 3), randn(2).requires_grad_(), []

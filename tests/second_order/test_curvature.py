@@ -137,9 +137,10 @@ def test_kronecker_factors_match_autograds_patches(name):
     assert_close(curvatures(optimizer)[0], [a.T @ a / len(data), g.T @ g / len(g)], 1e-12)
 
 
-def test_wide_factors_are_summed_in_blocks():
-    model = nn.Linear(600, 3).to(DEVICE, DOUBLE)
-    data, target = batch(0, DOUBLE, (600,))
+@pytest.mark.parametrize("width", [94, 95, 96, 511, 600])
+def test_wide_factors_are_summed_in_blocks(width):
+    model = nn.Linear(width, 3).to(DEVICE, DOUBLE)
+    data, target = batch(0, DOUBLE, (width,))
     optimizer = build(model)
     optimizer.step(closure_for(optimizer, data, target))
     a = F.pad(data, (0, 1), value=1.0)

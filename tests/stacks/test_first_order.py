@@ -198,7 +198,7 @@ def check_flat_parameters():
                 cls(params).step()
         with pytest.raises(RuntimeError, match="Use FSDP2"):
             fastopt.MetaBalance(params).backward([params[0].sum()])
-        with pytest.raises(RuntimeError, match="Use FSDP2"):
+        with pytest.raises(RuntimeError, match="needs whole layers"):
             fastopt.SecondOrderOptimizer(model, "Cov", {}, {})
         twins = [torch.nn.Parameter(param.detach().clone()) for param in params]
         assert_close(train(fastopt.RAdam(params), params, 1), train(torch.optim.RAdam(twins), twins, 1))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fastopt
-from tests.stacks import test_first_order, test_multi_task, test_second_order
+from tests.stacks import test_first_order, test_kfac, test_multi_task, test_second_order
 from tests.support import ALGORITHMS
 
 pytestmark = [pytest.mark.kernel, pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")]
@@ -25,7 +25,7 @@ def check_first_order(stack, backend):
 
 
 def check_multi_task(stack, backend):
-    for cls in (fastopt.MetaBalance, fastopt.GradVac):
+    for cls in (fastopt.MetaBalance, fastopt.GradVac, fastopt.UPGrad):
         test_multi_task.check_stack(cls, stack, backend)
 
 
@@ -37,6 +37,10 @@ def test_first_order_ranks_equal_one_process(stack, transport, ranks):
 @pytest.mark.parametrize("stack", ["ddp", "fsdp"])
 def test_multi_task_ranks_equal_one_process(stack, transport, ranks):
     ranks(2, check_multi_task, stack, "triton", on_gpus=transport)
+
+
+def test_kfac_ranks_equal_one_process(transport, ranks, tmp_path):
+    ranks(2, test_kfac.check_equal, tmp_path, "triton", on_gpus=transport)
 
 
 def test_second_order_ranks_equal_one_process(transport, ranks):

@@ -12,7 +12,7 @@ from bench.counts import count
 from fastopt.second_order import factorise
 from tests.kfac.support import build, fit, loss_of, mlp, rows
 from tests.stacks.support import assert_same_on_all_ranks, own, sharded
-from tests.support import assert_close
+from tests.support import DEVICE, assert_close
 
 
 class Routed(nn.Module):
@@ -20,7 +20,7 @@ class Routed(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.trunk, self.expert = mlp(), nn.Linear(3, 3)
+        self.trunk, self.expert = mlp(), nn.Linear(3, 3, device=DEVICE)
 
     def forward(self, x):
         chosen, output = x[:, 0] == 0, self.trunk(x)

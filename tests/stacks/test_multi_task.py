@@ -13,11 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 import fastopt
 from bench.counts import count
-from tests.multi_task.support import KINDS, METHODS, build, statistics_of
+from tests.multi_task.support import KINDS, TWO_KINDS, build, statistics_of
 from tests.stacks.support import assert_same_on_all_ranks, joined, own, sharded, weights, whole
 from tests.support import DEVICE, assert_close, each, takes
-
-TWO_KINDS = KINDS[:2]
 
 
 class Heads(nn.Module):
@@ -75,7 +73,7 @@ def test_ranks_equal_one_process_on_the_joined_batch(cls, stack, backend, ranks)
     ranks(2, check_stack, cls, stack, backend)
 
 
-@each(METHODS[:4])
+@each(TWO_KINDS)
 @pytest.mark.parametrize("stack", ["bare", "ddp, unused", "ddp, reentrant", "fsdp, reentrant", "hsdp"])
 def test_other_set_ups_do_too(cls, stack, ranks):
     ranks(4 if stack == "hsdp" else 2, check_stack, cls, stack, "reference")

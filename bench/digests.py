@@ -1,0 +1,105 @@
+"""The docs' short tables, each of which answers one question from a run's results. The JSON has the rest."""
+
+from typing import Any
+
+from bench.contenders import KERNELS, REFERENCE, REPLAYED, YARDSTICK
+from bench.report import Results, figure, find, megabytes, on_gpu, share_of_bandwidth, table
+
+Record = dict[str, Any]
+
+
+def _unit(results: Results) -> str:
+    return "ms" if on_gpu(results) else "CPU ms"
+
+
+def _grouped(records: list[Record], *keys: str) -> dict[tuple, list[Record]]:
+    groups: dict[tuple, list[Record]] = {}
+    for record in records:
+        groups.setdefault(tuple(map(record.get, keys)), []).append(record)
+    return groups
+
+
+def _races(results: Results, records: list[Record]) -> list[dict[str, str]]:
+    """For each workload and algorithm, fastopt beside its fastest peer."""
+    rows, unit = [], _unit(results)
+    for (workload, algorithm), group in _grouped(records, "workload", "algorithm").items():
+        named = {record["name"]: record for record in group}
+        ours = named.get(KERNELS if on_gpu(results) else REFERENCE, {})
+        peers = [
+            each for name, each in named.items() if "fastopt" not in name and REPLAYED not in name and "ms" in each
+        ]
+        peer = min(peers, key=lambda record: record["ms"], default={})
+        if "ms" in ours:
+            row = {"workload": workload, "optimizer": algorithm, f"fastopt, {unit}": figure(ours["ms"])}
+            row |= {"fastest peer": peer.get("name", "none"), f"peer, {unit}": figure(peer.get("ms"))}
+            row |= {"fastopt, extra MB": megabytes(ours), "peer, extra MB": megabytes(peer)}
+            row["of copy bandwidth"] = share_of_bandwidth(results, named.get(KERNELS + REPLAYED, ours))
+            rows.append(row | {"kernel launches (count)": str(named.get(KERNELS, {}).get("launches", ""))})
+    return rows
+
+
+def _table(rows: list[dict[str, str]], without: tuple[str, ...] = ()) -> str:
+    header = list(dict.fromkeys(key for row in rows for key in row if key not in without))
+    return table(header, [[row.get(key, "") for key in header] for row in rows])
+
+
+def headline(results: Results) -> str:
+    rows = _races(results, find(results, "step", workload="ResNet-50, float32"))
+    return _table(rows, without=("workload", "fastopt, extra MB", "peer, extra MB"))
+
+
+def steps(results: Results) -> str:
+    return _table(_races(results, find(results, "step")))
+
+
+def merges(results: Results) -> str:
+    return _table(_races(results, find(results, "merge")))
+
+
+def state_sizes(results: Results) -> str:
+    """Of AdamW and LAMB, which have peers."""
+    rows = [
+        {"optimizer": record["algorithm"], "implementation": record["name"]}
+        | {"bytes a parameter": f"{record['kept_bytes'] / record['parameters']:.2f}"}
+        | {_unit(results): figure(record["ms"])}
+        for family in ("AdamW", "LAMB")
+        for record in find(results, "8-bit")
+        if record["algorithm"].startswith(family) and {"ms", "kept_bytes"} <= record.keys()
+    ]
+    return _table(rows)
+
+
+def host_times(results: Results) -> str:
+    """A column for each contender, and a table for the steps and one for the merges."""
+
+    def label(record: Record) -> str:
+        return record["algorithm"] if record["name"] == KERNELS else f"{record['algorithm']} of {record['name']}"
+
+    rows = [
+        {"ms on the host": workload} | {label(record): figure(record.get("ms")) for record in group}
+        for (workload,), group in _grouped(find(results, "host"), "workload").items()
+    ]
+    kinds = [[row for row in rows if ("GradVac" in row) == is_merge] for is_merge in (False, True)]
+    return "\n\n".join(map(_table, kinds))
+
+
+def curvature_steps(results: Results) -> str:
+    """With a first-order step in each row, to compare with."""
+    baseline = next(iter(find(results, "curvature", name=YARDSTICK)), {})
+    rows = [
+        {_unit(results): kind}
+        | {record["name"]: figure(record.get("ms")) for record in group}
+        | {"fused AdamW": figure(baseline.get("ms"))}
+        for (kind,), group in _grouped(find(results, "curvature"), "algorithm").items()
+        if kind != "AdamW"
+    ]
+    return _table(rows)
+
+
+def time_and_memory(results: Results, suite: str) -> str:
+    rows = [
+        {"workload": record["workload"], "method": record["algorithm"], "how": record["name"]}
+        | {_unit(results): figure(record.get("ms")), "extra MB": megabytes(record)}
+        for record in find(results, suite)
+    ]
+    return _table(rows)
