@@ -21,7 +21,7 @@ simulate: $(VENV)/.dev
 	$(ON_MOCK_GPUS) $(PYTEST) $(SIMULATORS)/cudasim/selftest.py --noconftest
 	$(PYTEST) -n 2 --dist worksteal tests/compiled
 	$(ON_PTXSIM) -n 2 --dist worksteal -m kernel --ignore tests/stacks  # ranks interpret in their own processes
-	$(ON_MOCK_GPUS) --lag $(PYTEST) -n 2 tests/test_gpu.py tests/test_pretrained.py
+	$(ON_MOCK_GPUS) --lag $(PYTEST) -n 2 tests/test_gpu.py tests/test_pretrained.py tests/kfac/test_values.py
 	$(ON_MOCK_GPUS) $(PYTEST) tests/stacks/test_gpus.py
 
 bench: $(VENV)/.bench

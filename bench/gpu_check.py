@@ -36,7 +36,9 @@ def _stages(folder: Path, quick: bool) -> dict[str, tuple[list, Path, float]]:
         return [*arguments, *selection], folder / name, seconds
 
     # The tensor of two billion elements needs most of a GPU's memory, which the workers share.
-    others = ["tests/first_order", "tests/multi_task", "tests/second_order", "tests/released", "tests/test_cost.py"]
+    others = [
+        f"tests/{name}" for name in ("first_order", "multi_task", "kfac", "second_order", "released", "test_cost.py")
+    ]
     return {
         "GPU tests": tests("gpu.xml", 130, "tests/test_gpu.py", "tests/stacks/test_gpus.py"),
         "benchmark": bench("bench.json", 190, "--only", "step", "host", "8-bit", "merge", "size"),

@@ -50,7 +50,7 @@ class Task(NamedTuple):
 
 
 TASKS = {
-    "gpt2": Task(gpt2, 32, {"AdamW": 600, "KFAC": 300}, (0.0025, 0.005, 0.01, 0.02)),
+    "gpt2": Task(gpt2, 32, {"AdamW": 600, "KFAC": 300}, (0.0025, 0.005, 0.01, 0.02, 0.04)),
     "autoencoder": Task(autoencoder, 256, {"AdamW": 600, "KFAC": 150}, (0.003, 0.01, 0.03, 0.1)),
-    "convnet": Task(convnet, 128, {"AdamW": 200, "KFAC": 90}, (0.003, 0.01, 0.03, 0.1)),
+    "convnet": Task(convnet, 128, {"AdamW": 200, "KFAC": 80}, (0.003, 0.01, 0.03, 0.1, 0.3)),
 }

@@ -215,6 +215,17 @@ def test_a_pass_tells_what_becomes_of_a_gradient():
     assert seen == ["accumulated", "accumulated", "returned", "not needed", "not needed"]
 
 
+def test_a_pass_runs_until_it_ends_or_fails():
+    leaf, passes = nn.Parameter(torch.ones(())), []
+    leaf.register_hook(
+        lambda grad: passes.append(autograd.Pass()) or grad * (passes[-1].is_running / (2 - len(passes)))
+    )
+    leaf.backward()
+    with pytest.raises(ZeroDivisionError):
+        leaf.backward()
+    assert leaf.grad == 1 and [each.is_running for each in passes] == [False, False]
+
+
 def test_a_reentrant_checkpoints_first_pass_is_told_from_evaluation():
     seen = []
     checkpoint(lambda x: x + (seen.append(autograd.is_inside_a_function()) or 1), parameters()[0], use_reentrant=True)
@@ -360,9 +371,8 @@ def check_ddp():
     assert not ddp.reducing_in_python(model.parameters())
 
     composed = replicate(nn.Sequential(nn.Linear(2, 2)))
-    composed[0].register_forward_hook(lambda *_: seen.append(ddp.running()))
     composed(torch.ones(2))
-    assert seen[-1].process_group.size() == 2
+    assert [each.process_group.size() for each in ddp.composed(composed)] == [2] and not ddp.composed(model)
     with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
         wrapper = nn.parallel.DistributedDataParallel(nn.Linear(2, 2, bias=False))
     assert ddp.reducing_in_python(wrapper.parameters()) == [wrapper]

@@ -24,10 +24,13 @@ def entries(value, path=()):
         yield from entries(item, (*path, key))
 
 
-def damages(value, retyped):
+def damages(path, value, retyped):
     yield from (DROP, *retyped)
     if isinstance(value, torch.Tensor):
         yield from (value[None], torch.cat([value.flatten()] * 2), value.bool(), value.to(torch.complex64))
+        yield from [value.to("meta")] * (path[0] == "state")
+    if path[-1:] == ("step",):
+        yield from (-1, torch.tensor(torch.nan))
 
 
 def replaced(value, path, new):
@@ -48,7 +51,7 @@ def check_each_entry(make, count=SAMPLED, dtype=torch.float32, **sizes):
     saved, draw, outcomes = copy.deepcopy(run(range(3))[0].state_dict()), random.Random(0), set()
     optimizer = None
     for path, value in entries(saved):
-        for new in damages(value, draw.sample(RETYPED, count)):
+        for new in damages(path, value, draw.sample(RETYPED, count)):
             if optimizer is None:  # in use, and as often as not
                 optimizer, model = run(range(5, 5 + draw.randrange(2)))
                 before = copy.deepcopy(optimizer.state_dict())

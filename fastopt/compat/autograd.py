@@ -1,14 +1,16 @@
 """Reading autograd's graph and state. Its nodes are known only by the names of their classes."""
 
+import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 
@@ -81,31 +83,25 @@ def surveying_recomputations(checkpoints: Iterable[Any], report: Callable[[Surve
 @contextmanager
 def before_inner_passes(functions: Iterable[Any], report: Callable[[Survey], None]) -> Iterator[None]:
     """Report the graph of any backward pass that one of these nodes runs, just before it does."""
-    mode = _BeforeBackward(report)
+    engine: Any = torch.autograd  # PyTorch 2.10 does not show `autograd.backward` to a TorchFunctionMode
+    run, inside = engine._engine_run_backward, threading.local()
+
+    def reporting(roots: Any, *arguments: Any, **options: Any) -> Any:
+        if getattr(inside, "depth", 0) and options.get("accumulate_grad"):
+            report(survey([root for root in roots if getattr(root, "requires_grad", True)]))
+        return run(roots, *arguments, **options)
+
+    def go_deeper(change: int, *_: Any) -> None:
+        inside.depth = getattr(inside, "depth", 0) + change
+
     with ExitStack() as hooks:
-        for node in functions:
-            hooks.enter_context(node.register_prehook(mode.start))
-            hooks.enter_context(node.register_hook(mode.stop))
+        if nodes := list(functions):
+            hooks.callback(setattr, engine, "_engine_run_backward", run)
+            engine._engine_run_backward = reporting
+        for node in nodes:
+            hooks.enter_context(node.register_prehook(partial(go_deeper, 1)))
+            hooks.enter_context(node.register_hook(partial(go_deeper, -1)))
         yield
-
-
-class _BeforeBackward(TorchFunctionMode):
-    """On from one hook of a node to the other. If the node raises, autograd restores its thread's modes."""
-
-    def __init__(self, report: Callable[[Survey], object]) -> None:
-        self._report = report
-
-    def start(self, *_: Any) -> None:
-        self.__enter__()
-
-    def stop(self, *_: Any) -> None:
-        self.__exit__(None, None, None)
-
-    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        if function in (Tensor.backward, torch.autograd.backward):
-            roots = [each for each in tree_leaves(args[0]) if getattr(each, "requires_grad", True)]
-            self._report(survey(roots))
-        return function(*args, **(kwargs or {}))
 
 
 def stacked_edges(tensor: Any) -> list[GradientEdge | None] | None:
@@ -133,6 +129,26 @@ def current_backward_pass() -> int | None:
     """Autograd's number for the pass that is under way."""
     number = torch._C._current_graph_task_id()
     return None if number == -1 else number
+
+
+class Pass:
+    """The backward pass that is under way when this is made."""
+
+    def __init__(self) -> None:
+        alive = {None}
+        finish = alive.clear  # autograd calls it at the end, or drops it after an error
+        self._alive = weakref.ref(alive)
+        torch.autograd.Variable._execution_engine.queue_callback(finish)
+
+    @property
+    def is_running(self) -> bool:
+        """That includes the time that it waits for a pass inside it, such as a reentrant checkpoint's."""
+        return bool(self._alive())
+
+
+def is_batched(grad: Tensor) -> bool:
+    """Whether it stands for many, as in a backward pass under `vmap` or with `is_grads_batched`."""
+    return torch._C._functorch.is_legacy_batchedtensor(grad) or torch._C._functorch.is_batchedtensor(grad)
 
 
 def is_transforming() -> bool:

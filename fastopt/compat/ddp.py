@@ -3,13 +3,19 @@
 import inspect
 from collections.abc import Iterable
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 
 def running() -> DistributedDataParallel | None:
-    """The wrapper whose forward pass is under way, also that of the composable `replicate`."""
+    """The wrapper whose forward pass is under way."""
     return DistributedDataParallel._get_active_ddp_module()
+
+
+def composed(module: nn.Module) -> list[DistributedDataParallel]:
+    """The wrapper that `replicate` keeps for a module. In PyTorch 2.10 it is never `running`."""
+    owners = (getattr(getattr(hook, "__self__", None), "_ddp", None) for hook in module._forward_pre_hooks.values())
+    return [owner for owner in owners if isinstance(owner, DistributedDataParallel)]
 
 
 def reducing_in_python(params: Iterable[Tensor]) -> list[DistributedDataParallel]:

@@ -35,3 +35,24 @@ def hide_forward_hooks(module: nn.Module, cls: type) -> None:
         __reduce_ex__=lambda protocol: (OrderedDict, (), None, None, iter(others())),
         values=lambda: [hook for _, hook in others()],
     )
+
+
+class _HookedParameters(dict):
+    def __reduce_ex__(self, protocol: Any) -> tuple:
+        return dict, (dict(self),)  # a copy of the module has no hook
+
+
+def show_hooks_to_the_compiler(module: nn.Module, cls: type) -> None:
+    """Call it after adding or removing a forward hook of that class.
+
+    `torch.compile` reuses code that it made for a module without hooks, and would skip ours. It does check the type of
+    the dict of parameters.
+    """
+    is_hooked = any(isinstance(hook, cls) for _, hook in module._forward_hooks.items())
+    if is_hooked != isinstance(module._parameters, _HookedParameters):
+        module._parameters = (_HookedParameters if is_hooked else dict)(module._parameters)
+
+
+def own_weight(module: nn.Module) -> nn.Parameter | None:
+    """None for a pruned or parametrized one, which reading `module.weight` may work out again."""
+    return module._parameters.get("weight")

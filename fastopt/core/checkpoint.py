@@ -1,5 +1,6 @@
 """Checking that a `state_dict` is whole and fits, before any of it is loaded."""
 
+import math
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral, Real
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastopt.compat.tensors import tensors_in
 from fastopt.core import checks
 from fastopt.core.declarations import Slot
 
@@ -74,6 +76,9 @@ def check_groups(owner: str, groups: list[dict[str, Any]], state_dict: dict[str,
         for mark in _MARKS:
             if mark.is_on(saved) and not mark.is_on(group):
                 raise refuse(owner, f"its group key {mark.key!r} belongs to {mark.algorithm}; load it into that")
+    for param, state in saved_states(groups, state_dict):
+        if not param.is_meta and any(tensor.is_meta for tensor in tensors_in(state)):
+            raise refuse(owner, f"its state for {checks.describe(param)} is on the meta device, and so has no values")
 
 
 def check_state(owner: str, param: Tensor, saved: dict[str, Any], slots: Sequence[Slot]) -> None:
@@ -84,12 +89,18 @@ def check_state(owner: str, param: Tensor, saved: dict[str, Any], slots: Sequenc
     for slot in slots:
         value, shape = saved.get(slot.key), slot.shape_for(param)
         if shape == ():
-            check_number(owner, slot.key, value)
+            (check_count if slot.kind == "counter" else _check_number)(owner, slot.key, value)
         elif value is not None and not _is_like(value, shape, slot.dtype_for(param)):
             raise refuse(owner, f"its {slot.key!r} is {_found(value)}, for {checks.describe(param)}")
 
 
-def check_number(owner: str, key: str, value: Any) -> None:
+def check_count(owner: str, key: str, value: Any) -> None:
+    _check_number(owner, key, value)
+    if value is not None and not getattr(value, "is_meta", False) and not 0 <= float(value) < math.inf:
+        raise refuse(owner, f"its {key!r} is {float(value)}, which is no count of steps")
+
+
+def _check_number(owner: str, key: str, value: Any) -> None:
     is_tensor_of_one = isinstance(value, Tensor) and _is_like(value, (1,) * value.dim(), torch.int64)
     if not (is_tensor_of_one or isinstance(value, int | float | None)):
         raise refuse(owner, f"its {key!r} is {_found(value)}, not a number")

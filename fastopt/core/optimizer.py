@@ -296,7 +296,7 @@ class Optimizer(torch.optim.Optimizer):
                 for param in group["params"]:
                     usable = param.dtype in self._dtypes and not (param.is_meta or torch.nn.parameter.is_lazy(param))
                     state, slots = self.state.get(param) or {}, self._all_slots(param, group)
-                    if usable and param.requires_grad and not has_form(param, state, slots):
+                    if usable and (param.requires_grad or state) and not has_form(param, state, slots):
                         with suppress(ValueError):  # state that does not fit is saved as it is; a step refuses it
                             fitted[param] = self._fit(param, state, slots, set())
         self._store(fitted)
@@ -366,7 +366,7 @@ class Optimizer(torch.optim.Optimizer):
             if has_state and saved.get(self._counter) is None:
                 problem = f"its groups have no {self._counter!r}, so it is another algorithm's"
                 raise checkpoint.refuse(self._name, problem)
-            checkpoint.check_number(self._name, self._counter, saved.get(self._counter))
+            checkpoint.check_count(self._name, self._counter, saved.get(self._counter))
             loaded[self._counter] = self._resting_counter(group, saved.get(self._counter))
         return loaded
 

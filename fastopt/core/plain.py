@@ -1,6 +1,6 @@
 """Turning settings from Hydra, NumPy and the like into the values that `torch.load` takes with `weights_only`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from decimal import Decimal
 from numbers import Integral, Real
 from typing import Any
@@ -18,6 +18,8 @@ def plain(value: Any) -> Any:
         return int(value) if isinstance(value, Integral) else float(value)
     if isinstance(value, Mapping):
         return {plain(key): plain(item) for key, item in value.items()}
+    if isinstance(value, Set):
+        return set(map(plain, value))
     if isinstance(value, Sequence):
         return (list if isinstance(value, list) else tuple)(map(plain, value))
     if type(value).__module__ == "numpy" and hasattr(value, "tolist"):

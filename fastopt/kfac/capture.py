@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastopt.compat import autograd
+from fastopt.compat.modules import own_weight
 from fastopt.compat.precision import full_precision
 from fastopt.kfac.layers import Layer
 from fastopt.second_order import layers as kinds
@@ -26,7 +27,7 @@ class Capture(taps.Listener):
     def clear(self) -> None:
         self._accumulated: Sums = {}
         self._returned: Sums = {}  # by `autograd.grad`, as the multi-task classes get their gradients
-        self._passes: dict[Layer, int | None] = {}
+        self._passes: dict[Layer, autograd.Pass] = {}
 
     def sums(self) -> Sums:
         """Of the layers that have a gradient."""
@@ -35,17 +36,17 @@ class Capture(taps.Listener):
         }
 
     def site_for(self, layer: Layer, x: Tensor, output: Any) -> taps.Site | None:
-        if layer.module.weight is not layer.weight and (current := self._current_layers()):
+        if own_weight(layer.module) is not layer.weight and (current := self._current_layers()):
             layer = next((each for each in current() if each.module is layer.module), layer)
-        is_wanted = layer.weight.requires_grad and layer.module.weight is layer.weight and isinstance(output, Tensor)
-        return taps.Site(self, layer, layer.weight) if is_wanted else None
+        is_wanted = layer.weight.requires_grad and own_weight(layer.module) is layer.weight
+        return taps.Site(self, layer, layer.weight) if is_wanted and isinstance(output, Tensor) else None
 
     def record(self, site: taps.Site, x: Tensor, g: Tensor, accumulates: bool) -> None:
         layer: Layer = site.layer
-        sums, backward = self._accumulated if accumulates else self._returned, autograd.current_backward_pass()
-        if accumulates and layer.weight.grad is None and self._passes.get(layer) != backward:
-            sums.pop(layer, None)  # those gradients were thrown away, as after an overflow
-        self._passes[layer] = backward
+        sums = self._accumulated if accumulates else self._returned
+        if accumulates and not (layer in self._passes and self._passes[layer].is_running):
+            self._passes[layer] = autograd.Pass()
+            self._discard_with_the_gradient(layer)
         module, kind = layer.module, layer.kind
         call = Call(module, kind, kind.batched(module, x), kind.batched(module, g), layer.dtype)
         if g.numel() == 0 or not (kinds.is_stock(module) or call.fits_its_layer()):
@@ -59,3 +60,12 @@ class Capture(taps.Listener):
                 rows = [a] * len(layer.inputs) + [g] * len(layer.outputs)
                 for total, factor, own in zip(sums[layer], layer.factors, rows):
                     add_gram(total, own[:, factor.span])
+
+    def _discard_with_the_gradient(self, layer: Layer) -> None:
+        """Earlier passes do not count if `model.zero_grad()` has cleared their gradients, as after an overflow."""
+        if (grad := layer.weight.grad) is None:
+            self._accumulated.pop(layer, None)
+        elif layer in self._accumulated:
+            is_cleared = ~grad.any()
+            for total in self._accumulated[layer]:
+                total.masked_fill_(is_cleared, 0)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from fastopt.compat.modules import own_weight
 from fastopt.core.declarations import working_dtype
 from fastopt.second_order import layers as kinds
 from fastopt.second_order.model import skipped_modules, tied_parameters
@@ -71,13 +72,15 @@ def survey(
         if not parametrize.is_parametrized(module) and next(module.parameters(recurse=False), None) is None:
             continue
         name, kind = name or type(module).__name__, kinds.kind_of(module)
-        weight = dict(module.named_parameters(recurse=False)).get("weight")
+        weight = own_weight(module)
         if module in skipped:
             reason = "in skip_layers"
         elif kind is None or kind.elementwise:
             reason = "a grouped convolution" if kinds.is_grouped(module) else "not a linear layer or a convolution"
         elif weight is None:
-            reason = "a parametrized weight"
+            reason = (
+                "a parametrized weight" if parametrize.is_parametrized(module) else "a weight that a hook works out"
+            )
         elif weight in tied:
             reason = "a tied weight"
         elif module in uncalled:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from fastopt.compat.dynamo import never_compiled
+from fastopt.compat.modules import own_weight
 from fastopt.compat.optimizer import then
 from fastopt.compat.precision import full_precision
 from fastopt.core import checkpoint, checks, config, driver
@@ -87,14 +88,14 @@ class KFAC(Optimizer):
     ) -> None:
         refusals.model(self._name, model)
         refusals.shards(self._name, model, _WITHOUT_SHARDS)
-        self.model, self.curvature_interval, self.inverse_interval = model, curvature_interval, inverse_interval
-        self._check_intervals()
+        self._capture: Capture | None = None
+        self.model, self.curvature_interval = model, curvature_interval
+        self.inverse_interval = checks.integer("inverse_interval", inverse_interval)
         self._max_factor_size = checks.integer("max_factor_size", max_factor_size)
         self._skip_layers = listed_layers(skip_layers)
         self._ranks, self._updates, self._is_torn = Ranks(process_group), 0, False
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         defaults |= {"damping": damping, "factor_decay": factor_decay}
-        self._capture: Capture | None = None
         super().__init__(model.parameters() if params is None else params, defaults, backend, compensate)
         self._attach()
 
@@ -191,6 +192,7 @@ class KFAC(Optimizer):
     def _attach(self) -> None:
         self._capture = Capture(self._follow_model)
         self._followed: list[Any] | None = None
+        self._modules: list[nn.Module] = []  # those that have parameters
         self._layers: list[Layer] = []
         self._products: dict[Layer, Products] = {}
         self._follow_model()
@@ -199,22 +201,40 @@ class KFAC(Optimizer):
         return list(survey(self.model, self._listing()[0], self._skip_layers, self._max_factor_size))
 
     def _follow_model(self) -> list[Layer]:
-        """Find the layers again if parameters have been added, replaced or given a shape."""
-        self._listener.active = self._updates % self.curvature_interval == 0
-        params = self._listing()[0]
-        listed = [*map(id, params), *map(type, params)]
-        if listed == self._followed and all(layer.weight.shape == layer.shape for layer in self._layers):
+        """Find the layers again if parameters have been added, replaced, pruned or given a shape."""
+        self._schedule_capture()
+        if self._outline() == self._followed and all(layer.weight.shape == layer.shape for layer in self._layers):
             return self._layers
         refusals.shards(self._name, self.model, _WITHOUT_SHARDS)
         old = {(id(layer.weight), layer.shape): layer for layer in self._layers}  # whose sums may be under way
-        found = [verdict.layer for verdict in self._survey() if verdict.layer is not None]
+        verdicts = self._survey()
+        found = [verdict.layer for verdict in verdicts if verdict.layer is not None]
         self._layers = [old.get((id(layer.weight), layer.shape), layer) for layer in found]
-        self._followed, self._products = listed, {}
+        self._modules = [verdict.module for verdict in verdicts]
+        self._followed, self._products = self._outline(), {}
         if self._listener.close.alive:
             self._listener.attach(self._layers)
         return self._layers
 
+    def _outline(self) -> list[Any]:
+        params = self._listing()[0]
+        return [*map(id, params), *map(type, params), *map(id, map(own_weight, self._modules))]
+
+    def _schedule_capture(self) -> None:
+        self._listener.active = self._updates % self.curvature_interval == 0
+
     # Settings
+
+    @property
+    def curvature_interval(self) -> int:
+        """As in the constructor. A new value holds from the next forward pass."""
+        return self._curvature_interval
+
+    @curvature_interval.setter
+    def curvature_interval(self, interval: int) -> None:
+        self._curvature_interval = checks.integer("curvature_interval", interval)
+        if self._capture is not None:
+            self._schedule_capture()
 
     def _config(self, group: Group) -> Config:
         checks.NON_NEGATIVE.check("damping", group["damping"])
@@ -224,10 +244,6 @@ class KFAC(Optimizer):
     def _slots(self, group: Group) -> Sequence[Slot]:
         return ALGORITHM.slots
 
-    def _check_intervals(self) -> None:
-        checks.integer("curvature_interval", self.curvature_interval)
-        checks.integer("inverse_interval", self.inverse_interval)
-
     # A step
 
     @never_compiled
@@ -236,13 +252,14 @@ class KFAC(Optimizer):
             raise refusals.closed(self._name)
         if self._is_torn:
             raise refusals.torn(self._name)
-        self._check_intervals()
+        checks.integer("inverse_interval", self.inverse_interval)
         configs, (params, groups) = list(map(self._config, self.param_groups)), self._listing()
         self._refuse_capture(params)
-        for wrapper in self._listener.ddp_wrappers:
-            self._ranks.check_wrapper(wrapper)
         if self._updates == 0:  # FSDP2 may have replaced the model's parameters, and left the groups their old ones
             refusals.shards(self._name, self.model, _WITHOUT_SHARDS)
+            self._listener.ddp_wrappers.update(refusals.ddp_inside(self.model, params))
+        for wrapper in self._listener.ddp_wrappers:
+            self._ranks.check_wrapper(wrapper)
         places = {id(param): place for place, param in reversed(list(enumerate(params)))}
         layers = {layer: places[id(layer.weight)] for layer in self._follow_model() if layer.weight.requires_grad}
         with torch.no_grad(), full_precision(*{param.device for param in params}):
@@ -267,7 +284,7 @@ class KFAC(Optimizer):
                 driver.run(plan, ALGORITHM, step)
         self._updates += 1
         self._listener.clear()
-        self._listener.active = self._updates % self.curvature_interval == 0
+        self._schedule_capture()
         for layer in failed:
             warnings.warn(
                 f"The factors of layer {layer.name!r} could not be inverted, so it keeps its previous inverses, or "
@@ -335,7 +352,7 @@ class KFAC(Optimizer):
         self._follow_model()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | dict.fromkeys(("_capture", "_layers", "_products", "_followed"))
+        return super().__getstate__() | dict.fromkeys(("_capture", "_modules", "_layers", "_products", "_followed"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

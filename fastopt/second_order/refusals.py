@@ -25,7 +25,8 @@ def shards(owner: str, module: nn.Module, advice: str) -> None:
 def ddp_inside(module: nn.Module, params: Sequence[Tensor]) -> list[Any]:
     """A DDP wrapper outside the model shows only when the layers run inside it."""
     inside = (each for each in module.modules() if isinstance(each, nn.parallel.DistributedDataParallel))
-    return [*inside, *ddp.reducing_in_python(params)]
+    composed = (wrapper for each in module.modules() for wrapper in ddp.composed(each))
+    return [*inside, *composed, *ddp.reducing_in_python(params)]
 
 
 def data_parallel(wrappers: Iterable[Any], params: Sequence[Tensor]) -> None:

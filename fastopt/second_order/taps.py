@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fastopt.compat import autograd, ddp, modules
-from fastopt.compat.dynamo import never_compiled
+from fastopt.compat.dynamo import is_exporting, never_compiled
 from fastopt.second_order import layers
 
 
@@ -55,6 +55,10 @@ class Listener:
 
     def hear(self, site: Site, saved: Any, g: Tensor) -> Tensor:
         """Returns the gradient to pass on. `saved.saved_tensors` has the input, which may have to be recomputed."""
+        if autograd.is_batched(g):  # a Jacobian's pass, which is not the loss's
+            if torch.is_grad_enabled():
+                self.note_derivative(site)  # it may enter the loss, and cannot be followed there
+            return g
         fate = autograd.fate_of_gradient(site.param)
         if fate != "accumulated" and torch.is_grad_enabled():  # `autograd.grad(..., create_graph=True)`
             return _Derivative.apply(g, self.anchor, site)
@@ -69,8 +73,10 @@ class Listener:
         if model is not None and not isinstance(model, torch.jit.ScriptModule):
             hooks.append((model, _Hook(self, None)))
         for module, hook in hooks:
-            self._handles.append(module.register_forward_hook(hook, prepend=hook.layer is not None, with_kwargs=True))
+            handle = module.register_forward_hook(hook, prepend=hook.layer is not None, with_kwargs=True)
+            self._handles.append((handle, weakref.ref(module)))
             modules.hide_forward_hooks(module, _Hook)
+            modules.show_hooks_to_the_compiler(module, _Hook)
 
     def note_ddp(self) -> None:
         if (wrapper := ddp.running()) is not None:
@@ -105,7 +111,7 @@ class _Hook:
 
     def __call__(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> Any:
         listener = self.listener()
-        if listener is None or not listener.active or torch.jit.is_tracing() or torch.compiler.is_exporting():
+        if listener is None or not listener.active or torch.jit.is_tracing() or is_exporting():
             return None
         if not torch.is_grad_enabled() and (torch.compiler.is_compiling() or not autograd.is_inside_a_function()):
             return None
@@ -150,4 +156,7 @@ class _Derivative(torch.autograd.Function):
 
 def _remove(handles: list[Any]) -> None:
     while handles:
-        handles.pop().remove()
+        handle, module = handles.pop()
+        handle.remove()
+        if module() is not None:
+            modules.show_hooks_to_the_compiler(module(), _Hook)

@@ -9,6 +9,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import fastopt
 from fastopt.second_order import factorise
@@ -104,6 +105,60 @@ def test_outside_training_the_model_is_as_if_it_had_no_hooks(make):
     for exported in (torch.jit.script(model), torch.jit.trace(model, x), torch.export.export(model, (x,)).module()):
         assert_close(exported(x), mlp()(x))
     assert_same(fit(optimizer, [0]), fit(make(mlp()), [0]))
+
+
+@BOTH
+@pytest.mark.parametrize("earlier", ["another model", "this model", "a closed optimizer"])
+def test_code_that_was_compiled_without_hooks_is_not_reused(make, earlier):
+    torch.compiler.reset()
+    model, other = (torch.compile(mlp(), backend="aot_eager") for _ in range(2))
+    if earlier == "a closed optimizer":
+        make(model).close()
+    (other if earlier == "another model" else model)(rows(0))
+    assert_close(fit(make(model), range(2)), fit(make(mlp()), range(2)))
+
+
+@BOTH
+def test_batched_backward_passes_work_and_are_not_captured(make):
+    def backward(model, step):
+        expected = torch.func.jacrev(model)(x := rows(99, (4,)))
+        assert_close(torch.autograd.functional.jacobian(model, x, create_graph=make is build, vectorize=True), expected)
+        output, seeds = model(x), torch.eye(3, device=DEVICE)
+        grads = torch.autograd.grad(output, model[0].weight, seeds, retain_graph=True, is_grads_batched=True)
+        assert_close(torch.vmap(lambda seed: torch.autograd.grad(output, model[0].weight, seed))(seeds), grads)
+        loss_of(model, rows(step)).backward()
+
+    assert_same(fit(make(mlp()), range(2), backward), fit(make(mlp()), range(2)))
+
+
+def test_a_layer_takes_adamws_step_while_it_is_pruned_and_resumes():
+    optimizer, resumed = build(mlp()), mlp()
+    fit(optimizer, [0])
+    for model in (optimizer.model, resumed):
+        prune.identity(model[2], "weight")
+    resumed.load_state_dict(optimizer.model.state_dict())
+    (resumed := build(resumed)).load_state_dict(optimizer.state_dict())
+    assert_same(fit(optimizer, range(1, 4)), fit(resumed, range(1, 4)))
+
+    prune.remove(resumed.model[2], "weight")
+    before = resumed.state[resumed.model[2].weight]["input_factor0"]
+    fit(resumed, range(4, 7))
+    assert not torch.equal(resumed.state[resumed.model[2].weight]["input_factor0"], before)
+
+
+def test_a_layer_that_was_frozen_before_its_first_gradient_is_saved_whole():
+    optimizer, resumed = build(mlp()), build(mlp())
+    fit(optimizer, [0], lambda model, step: model[0](rows(step)).mean().backward())
+    optimizer.model[2].requires_grad_(False)
+    resumed.load_state_dict(optimizer.state_dict())
+    assert_same(resumed.state_dict(), optimizer.state_dict())
+
+
+def test_a_new_curvature_interval_holds_at_once():
+    optimizer = build(mlp())
+    fit(optimizer, [0])
+    optimizer.curvature_interval = 1
+    assert_same(fit(optimizer, range(1, 4)), fit(build(mlp(), curvature_interval=1), range(4)))
 
 
 @BOTH

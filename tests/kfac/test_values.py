@@ -91,10 +91,25 @@ def after_a_derivative(model, step):
     loss_of(model, rows(step)).backward()
 
 
-def after_a_discarded_batch(model, step):
+def after_a_discarded_batch(model, step, set_to_none=True):
     loss_of(model, rows(99)).backward()
+    model.zero_grad(set_to_none)
+    loss_of(model, rows(step)).backward()
+
+
+def after_a_failed_pass(model, step):
+    x = rows(99).requires_grad_()
+    x.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        loss_of(model, x).backward()
     model.zero_grad()
     loss_of(model, rows(step)).backward()
+
+
+def one_call_checkpointed(model, step):
+    first, second, third = rows(step).requires_grad_().chunk(3)
+    output = torch.cat([model(first), checkpoint(model, second, use_reentrant=True), model(third)])
+    (output - 1).square().mean().backward()
 
 
 def checkpointed(reentrant):
@@ -119,6 +134,9 @@ SAME_ROWS = {
     ),
     "after other passes": after_a_derivative,
     "after a discarded batch": after_a_discarded_batch,
+    "after a zeroed batch": lambda model, step: after_a_discarded_batch(model, step, set_to_none=False),
+    "after a failed pass": after_a_failed_pass,
+    "one call checkpointed": one_call_checkpointed,
     "reentrant checkpoint": checkpointed(True),
     "checkpoint": checkpointed(False),
     "multi-task": through_pcgrad,

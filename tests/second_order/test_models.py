@@ -78,10 +78,13 @@ def test_axes_that_cannot_be_told_apart_warn():
     assert "'0'" in one_step(model, "Diag", randn(5, 4, 3))[1][0]
 
 
-def test_a_derivative_in_the_loss_gives_the_identity_and_a_warning():
+@pytest.mark.parametrize("vectorized", [False, True])
+def test_a_derivative_in_the_loss_gives_the_identity_and_a_warning(vectorized):
     model, x = mlp(), batch(0)[0].requires_grad_()
 
     def loss():
+        if vectorized:
+            return torch.autograd.functional.jacobian(model, x, create_graph=True, vectorize=True).square().mean()
         return (torch.autograd.grad(model(x).sum(), x, create_graph=True)[0] - 1).square().mean()
 
     expected = torch.autograd.grad(loss(), [model[0].weight, model[2].weight])

@@ -100,11 +100,11 @@ def check_refusals():
     with pytest.raises(RuntimeError, match="same num_tasks on all ranks"):
         balance.step({NAMES[dist.get_rank()]: param.sum()})
 
-    class Heads(nn.ModuleList):
+    class Heads(nn.Sequential):
         def forward(self, x):
             return [head(x).sum() for head in self]
 
-    model = sharded(Heads([nn.Linear(2, 2), nn.Linear(2, 2)]), [])
+    model = sharded(Heads(nn.Linear(2, 2), nn.Linear(2, 2)), [])
     method = fastopt.UPGrad(model.parameters(), 2)
     with pytest.raises(RuntimeError, match="same tasks in each call"):
         method.backward({dist.get_rank(): model(torch.ones(2))[dist.get_rank()]})
