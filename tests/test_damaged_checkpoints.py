@@ -172,6 +172,14 @@ def test_a_checkpoint_from_a_cuda_graph_steps_on_a_cpu():
     assert param.item() == pytest.approx(-0.5)
 
 
+def test_adagrad_starts_afresh_where_a_checkpoint_has_no_state():
+    param = torch.nn.Parameter(torch.zeros(()))
+    method = fastopt.PCGrad(torch.optim.Adagrad([param], lr=1.0, initial_accumulator_value=9.0), 1)
+    method.load_state_dict(method.state_dict() | {"state": {}})
+    method.step(lambda: method.backward([4 * param]))
+    assert param.item() == pytest.approx(-4 / 5)
+
+
 def test_sgds_sparse_momentum_is_no_damage():
     table = torch.nn.Embedding(5, 2, sparse=True)
     method = fastopt.PCGrad(torch.optim.SGD(table.parameters(), momentum=0.5), 2)

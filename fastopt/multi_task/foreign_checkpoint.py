@@ -55,11 +55,22 @@ def load(owner: str, optimizer: optim.Optimizer, state_dict: dict[str, Any]) -> 
             _check_state(owner, optimizer, group, param, saved)
     states = {key: state for key, state in state_dict["state"].items() if state is not None}
     try:
+        if isinstance(optimizer, optim.Adagrad):
+            for own, group in zip(optimizer.param_groups, groups):
+                for param, key in zip(own["params"], group["params"]):
+                    states[key] = _for_adagrad(param, group, states.get(key))
         # A copy, since it would share memory with what it is given.
         optimizer.load_state_dict(detached_copy(state_dict | {"state": states, "param_groups": groups}))
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         optimizer.state, optimizer.param_groups = before
         raise checkpoint.refuse(owner, f"{type(optimizer).__name__} fails on it ({error!r})") from error
+
+
+def _for_adagrad(param: Tensor, group: dict[str, Any], saved: dict[str, Any] | None) -> dict[str, Any]:
+    """In PyTorch 2.10 it makes state only in its constructor, and may leave a `step` that is a plain number as one."""
+    if not saved:
+        return optim.Adagrad([param], initial_accumulator_value=group["initial_accumulator_value"]).state[param]
+    return saved if isinstance(saved["step"], Tensor) else saved | {"step": torch.tensor(float(saved["step"]))}
 
 
 def _check_settings(owner: str, optimizer: optim.Optimizer, own: dict[str, Any], saved: dict[str, Any]) -> None:
