@@ -23,10 +23,12 @@ assert sys.modules["fastopt.kernels.radam"].__file__.startswith(sys.argv[1])
 @pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
 def test_it_installs_and_runs_outside_the_checkout(form, tmp_path):
     for package in ("build", "setuptools", "pip", "triton", "numpy"):
-        if importlib.util.find_spec(package) is None:
+        spec = importlib.util.find_spec(package)
+        if spec is None or spec.origin is None:  # `pip install .` leaves a folder named build, which has no origin
             pytest.skip(f"needs {package}")
     source, target = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info"))
+    leftovers = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
+    shutil.copytree(ROOT, source, symlinks=True, ignore=leftovers)
     if form == "git":
         for command in ("init", "add .", "-c user.name=test -c user.email=test@localhost commit -m test"):
             subprocess.run(["git", *command.split()], cwd=source, check=True, capture_output=True)
