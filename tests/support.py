@@ -4,6 +4,7 @@ import copy
 import inspect
 import io
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -117,6 +118,11 @@ def through_disk(value, map_location="cpu"):
 def scramble(state_dict):
     """Overwrite a checkpoint's tensors, which shows up any memory that an optimizer shares with it."""
     tree_map_only(torch.Tensor, lambda tensor: tensor.fill_(1), state_dict)
+
+
+def copy_checkout(folder):
+    leftovers = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
+    shutil.copytree(ROOT, folder, symlinks=True, ignore=leftovers)
 
 
 def run_python(*arguments, timeout=300, cwd=ROOT, check=True, **environment):

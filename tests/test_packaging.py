@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from tests.support import ROOT, run_python
+from tests.support import copy_checkout, run_python
 
 USE = """
 import importlib.util, sys, torch, fastopt
@@ -27,8 +27,7 @@ def test_it_installs_and_runs_outside_the_checkout(form, tmp_path):
         if spec is None or spec.origin is None:  # `pip install .` leaves a folder named build, which has no origin
             pytest.skip(f"needs {package}")
     source, target = tmp_path / "source", tmp_path / "site"
-    leftovers = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
-    shutil.copytree(ROOT, source, symlinks=True, ignore=leftovers)
+    copy_checkout(source)
     if form == "git":
         for command in ("init", "add .", "-c user.name=test -c user.email=test@localhost commit -m test"):
             subprocess.run(["git", *command.split()], cwd=source, check=True, capture_output=True)

@@ -1,9 +1,8 @@
 """The worked example of docs/architecture.md, added to a copy of the checkout as a reader would add it."""
 
 import re
-import shutil
 
-from tests.support import ROOT, run_python
+from tests.support import ROOT, copy_checkout, run_python
 
 FILE_BLOCK = re.compile(r"```python\n# (\S+\.py)\n(.*?)```", re.DOTALL)
 EXPORT = 'from fastopt.first_order.lion import Lion\n\n__all__.append("Lion")\n'
@@ -23,7 +22,7 @@ def test_Lion_by_hand(backend):
 
 def passes_with_lion(folder, *arguments):
     """How many of the tests that name Lion pass. Any failure raises."""
-    shutil.copytree(ROOT, folder, symlinks=True, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info"))
+    copy_checkout(folder)
     for path, code in FILE_BLOCK.findall((ROOT / "docs" / "architecture.md").read_text()):
         assert not (folder / path).exists()
         (folder / path).write_text(code)
