@@ -1,6 +1,7 @@
 """The two promises: a release's checkpoints keep loading, and programs written against it keep working.
 
-format1.pt was recorded by `runs.py` with commit 6c58379. Never record it again with later code.
+`runs.py` and `sharded_runs.py` recorded format 1 with commit 6c58379, and format 2 with d549253. Never record them
+again with later code.
 """
 
 import copy
@@ -11,12 +12,28 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import fastopt
-from tests.released import runs
+from tests.released import runs, sharded_runs
 from tests.support import DEVICE, INTERPRETED, assert_close, assert_same
 
-RELEASE = torch.load(Path(__file__).with_name("format1.pt"), weights_only=True)
+
+def recorded(name):
+    return {number: torch.load(Path(__file__).with_name(name.format(number)), weights_only=True) for number in (1, 2)}
+
+
+def name_of(run):
+    return "-".join([run["name"], run["dtype"], *run.get("options", ())])
+
+
+def in_each_release(name, part, label=str):
+    cases = [(number, each) for number, release in RELEASES.items() for each in release[part]]
+    return pytest.mark.parametrize(("number", name), cases, ids=[f"{number}-{label(each)}" for number, each in cases])
+
+
+RELEASES, SHARDED = recorded("format{}.pt"), recorded("format{}_sharded.pt")
 
 
 def assert_holds(found, saved):
@@ -31,46 +48,89 @@ def assert_holds(found, saved):
         assert_same(found.cpu() if torch.is_tensor(found) else found, saved)
 
 
+def assert_same_weights(found, run):
+    # A 16-bit weight may round the other way. Its forward pass, where there is one, then differs as much.
+    spacing = max(torch.finfo(runs.DTYPES[run["dtype"]]).eps, 2e-6)
+    found, expected = (
+        torch.cat([each.cpu().flatten() for each in own.values()]) for own in (found, run["final_weights"])
+    )
+    if "moments" in run.get("options", ()):  # so may a moment's code, which moves its weight by a fraction of a step
+        assert (~torch.isclose(found, expected, spacing, spacing)).float().mean() < 2e-3
+    else:
+        assert_close(found, expected, spacing)
+    return spacing
+
+
 def resume(run, backend, key="state_dict"):
-    model = runs.new_model(run["dtype"]).to(DEVICE)
+    options = run.get("options", {})
+    model = runs.new_model(run["dtype"], options).to(DEVICE)
     model.load_state_dict(run["weights"])
-    optimizer = runs.new_optimizer(run["name"], model, backend=backend)
+    optimizer = runs.new_optimizer(run["name"], model, **options, backend=backend)
     optimizer.load_state_dict(copy.deepcopy(run[key]))
     if key == "state_dict":
         assert_holds(optimizer.state_dict(), run[key])
     runs.take_steps(optimizer, model, run["noise"])
 
-    # A 16-bit weight may round the other way. Its forward pass, where there is one, then differs as much.
-    spacing = max(torch.finfo(runs.DTYPES[run["dtype"]]).eps, 2e-6)
-    assert_close({name: weight.cpu() for name, weight in model.state_dict().items()}, run["final_weights"], spacing)
-    exact = run["name"] in ("NvLamb", "FusedLAMB", "Lamb", "RAdam", "RangerLars", "MetaBalance")
-    for index, state in optimizer.state_dict()["state"].items():
+    spacing = assert_same_weights(model.state_dict(), run)
+    exact = run["name"] in (*runs.FIRST_ORDER, "MetaBalance") and options.get("compensate", True) is True
+    found = optimizer.state_dict()["state"]
+    for index, state in run["final_state"].items():
         for name in state.keys() - {"remainder", "curvature"}:
-            assert_close(state[name].cpu(), run["final_state"][index][name], 2e-6 if exact else 5 * spacing)
+            assert_close(
+                torch.as_tensor(found[index][name]).cpu(), torch.as_tensor(state[name]), 2e-6 if exact else 5 * spacing
+            )
 
 
-@pytest.mark.parametrize("run", RELEASE["runs"], ids=lambda run: f"{run['name']}-{run['dtype']}")
-def test_a_released_checkpoint_opens_whole_and_leads_to_the_same_weights(run, backend):
+@in_each_release("run", "runs", name_of)
+def test_a_released_checkpoint_opens_whole_and_leads_to_the_same_weights(number, run, backend):
     if INTERPRETED and backend == "triton" and run["dtype"] != "bfloat16":
         pytest.skip("slow in the interpreter; `make simulate` runs it")
     resume(run, backend)
 
 
 def resume_on_a_rank():
-    for run in RELEASE["runs_on_ranks"][dist.get_rank()]:
-        for key in ("state_dict", "full_state_dict"):
-            resume(run, "reference", key)
+    for release in RELEASES.values():
+        for run in release["runs_on_ranks"][dist.get_rank()]:
+            for key in ("state_dict", "full_state_dict"):
+                resume(run, "reference", key)
 
 
-def test_so_does_a_distributed_one(ranks):
+def test_so_does_one_of_the_distributed_class(ranks):
     ranks(runs.RANKS, resume_on_a_rank)
 
 
-@pytest.mark.parametrize("path", RELEASE["signatures"])
-def test_a_public_signature_takes_what_it_took(path):
-    released = RELEASE["signatures"][path]
-    if path == "DistributedSecondOrderOptimizer":  # it passed `*args` and `**kwargs` on to its base
-        released = RELEASE["signatures"]["SecondOrderOptimizer"] + [each for each in released if "VAR" not in each[1]]
+def resume_from_files(run, folder):
+    model, optimizer = sharded_runs.build(run["name"], run["options"])
+    state = dict(zip(sharded_runs.PARTS, get_state_dict(model, optimizer)))
+    dcp.load(state, checkpoint_id=folder)
+    set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    assert_holds(sharded_runs.whole_state(optimizer), run["state"])
+    sharded_runs.take_steps(optimizer, model, range(sharded_runs.SAVED_AT, sharded_runs.STEPS))
+    assert_same_weights(sharded_runs.whole_weights(model), run)
+
+
+def resume_each_from_files(number, folder):
+    for run in SHARDED[number]:
+        resume_from_files(run, folder / name_of(run))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("number", SHARDED)
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_so_do_the_files_of_a_sharded_bfloat16_model_on_any_number_of_ranks(number, size, ranks, tmp_path):
+    for run in SHARDED[number]:
+        (tmp_path / name_of(run)).mkdir()
+        for name, contents in run["files"].items():
+            (tmp_path / name_of(run) / name).write_bytes(contents)
+    resume_each_from_files(number, tmp_path) if size == 1 else ranks(size, resume_each_from_files, number, tmp_path)
+
+
+@in_each_release("path", "signatures")
+def test_a_public_signature_takes_what_it_took(number, path):
+    signatures = RELEASES[number]["signatures"]
+    released = signatures[path]
+    if (number, path) == (1, "DistributedSecondOrderOptimizer"):  # it passed `*args` and `**kwargs` on to its base
+        released = signatures["SecondOrderOptimizer"] + [each for each in released if "VAR" not in each[1]]
     current = runs.signature_of(functools.reduce(getattr, path.split("."), fastopt))
     positional = [parameter for parameter in released if "POSITIONAL" in parameter[1]]
     assert current[: len(positional)] == positional
@@ -78,7 +138,7 @@ def test_a_public_signature_takes_what_it_took(path):
     assert all(default != repr(inspect.Parameter.empty) for *_, default in set(current) - set(released))
 
 
-@pytest.mark.parametrize("name", RELEASE["attributes"])
-def test_a_class_keeps_its_public_attributes(name):
+@in_each_release("name", "attributes")
+def test_a_class_keeps_its_public_attributes(number, name):
     optimizer = runs.new_optimizer(name, runs.new_model("float32"))
-    assert set(RELEASE["attributes"][name]) <= set(runs.attributes_of(optimizer))
+    assert set(RELEASES[number]["attributes"][name]) <= set(runs.attributes_of(optimizer))
