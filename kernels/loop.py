@@ -51,6 +51,7 @@ class Loop(Constant):
         self.has_noise = bool(self._noisy)
         # Noise and blocks go by an element's index, so such a loop walks the indices, and works out the addresses.
         self.Axes = named_tuple("Axes", layout.axes() if self.has_noise else [])
+        self.has_axes = bool(self.Axes._fields)  # Triton 3.6 cannot take `len` of what `axes` returns
         self.index_dtype = tl.int64 if rounding and rounding.is_long else tl.uint32
 
         self._sizes = {name: layout.itemsize(name) for name in self._kinds}
@@ -91,7 +92,7 @@ class Loop(Constant):
         return self._kinds[stream] == "scales"
 
     def follows_axes(self, stream: str, wide: bool) -> bool:
-        return bool(self.Axes._fields) and not wide and self._kinds[stream] in ("values", "remainder")
+        return self.has_axes and not wide and self._kinds[stream] in ("values", "remainder")
 
     def alignment(self, stream: str, wide: bool) -> int:
         return self._sizes[stream] * (self.width if wide and not self.has_scales(stream) else 1)

@@ -58,7 +58,7 @@ def run(
     obstacles = length % LOOP.width
     for stream in tl.static_range(len(addresses)):
         obstacles |= addresses[stream].to(tl.int32) & (LOOP.alignment(LOOP.streams()[stream], True) - 1)
-    if len(LOOP.axes()) != 0:
+    if LOOP.has_axes:
         obstacles |= tl.where(access.column(work.row, "in_order", LAYOUT), 0, 1)
 
     if obstacles == 0:
