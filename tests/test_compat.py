@@ -3,6 +3,7 @@
 import ast
 import copy
 import functools
+import itertools
 import math
 import pickle
 import types
@@ -271,14 +272,58 @@ def test_a_step_is_finished_after_its_hooks_which_run_once():
     assert events == ["step", "hook", "finished"]
 
 
-def test_full_precision_turns_tf32_off_and_back_on():
-    torch.set_float32_matmul_precision("high")
-    try:
-        with precision.full_precision(DEVICE):
-            assert not torch.backends.cuda.matmul.allow_tf32
-        assert torch.backends.cuda.matmul.allow_tf32 and torch.get_float32_matmul_precision() == "high"
-    finally:
-        torch.set_float32_matmul_precision("highest")
+TF32_SETTINGS = {
+    "old high": lambda: torch.set_float32_matmul_precision("high"),
+    "old medium": lambda: torch.set_float32_matmul_precision("medium"),
+    "allowed": lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", True),
+    "forbidden": lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False),
+    "new for all": lambda: setattr(torch.backends, "fp32_precision", "tf32"),
+    "new for cuda": lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+    "new for mkldnn": lambda: setattr(torch.backends.mkldnn.matmul, "fp32_precision", "bf16"),
+}
+PRODUCTS = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)
+
+
+def tf32_readings():
+    """PyTorch raises at the old getters where the old and the new settings disagree."""
+    found = [each.fp32_precision for each in PRODUCTS]
+    for read in (torch.get_float32_matmul_precision, lambda: torch.backends.cuda.matmul.allow_tf32):
+        try:
+            found.append(read())
+        except RuntimeError:
+            found.append("raises")
+    return found
+
+
+@pytest.fixture
+def default_tf32_settings():
+    yield
+    torch.set_float32_matmul_precision("highest")
+    for each in (*PRODUCTS, torch.backends):
+        each.fp32_precision = "none"
+
+
+@pytest.mark.usefixtures("default_tf32_settings")
+@pytest.mark.parametrize(("first", "second"), list(itertools.product(TF32_SETTINGS, repeat=2)))
+def test_full_precision_turns_tf32_off_and_leaves_every_setting_as_it_was(first, second):
+    TF32_SETTINGS[first](), TF32_SETTINGS[second]()
+    before = tf32_readings()
+    with precision.full_precision(DEVICE):
+        assert tf32_readings()[2:] == ["highest", False] and {"ieee", "none"}.issuperset(tf32_readings()[:2])
+    assert tf32_readings() == before
+
+
+@pytest.mark.usefixtures("default_tf32_settings")
+def test_full_precision_lasts_until_its_last_user_leaves():
+    """Two GPUs' backward passes have a thread each, and need not leave in the order in which they came."""
+    torch.backends.fp32_precision = "tf32"
+    first, second = precision.full_precision(), precision.full_precision()
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    assert tf32_readings()[0] == "ieee"
+    second.__exit__(None, None, None)
+    assert tf32_readings()[0] == "tf32"
+    torch.backends.fp32_precision = "ieee"
+    assert tf32_readings()[0] == "ieee"
 
 
 def test_gpt2s_linear_layer_is_found():

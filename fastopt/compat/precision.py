@@ -1,12 +1,56 @@
 """Turning off autocast and TF32. PyTorch has an old and a new setting for TF32, and raises where they disagree."""
 
+import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
 _PRODUCTS: tuple[Any, ...] = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
+
+
+class _Float32Products:
+    """The settings are the whole process's, and each GPU's backward pass has a thread. The last to leave restores."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+        self._saved: tuple[str, list[str]] | None = None
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._users == 0:
+                self._saved = _turn_off()
+            self._users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0 and self._saved is not None:
+                _restore(*self._saved)
+
+
+def _turn_off() -> tuple[str, list[str]] | None:
+    """Returns the old setting and the new ones, if any had to change."""
+    new = [each.fp32_precision for each in _PRODUCTS]
+    if {"none", "ieee"}.issuperset(new):
+        return None
+    for each in _PRODUCTS:
+        each.fp32_precision = "ieee"  # with which the old setting can be read, whatever it is
+    old = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    return old, new
+
+
+def _restore(old: str, new: list[str]) -> None:
+    torch.set_float32_matmul_precision(old)  # which also overwrites the new ones
+    for each, setting in zip(_PRODUCTS, new):
+        each.fp32_precision = "none"  # it then follows its backend's setting, as it may have done before
+        if each.fp32_precision != setting:
+            each.fp32_precision = setting
+
+
+_FLOAT32_PRODUCTS = _Float32Products()
 
 
 @contextmanager
@@ -16,12 +60,5 @@ def full_precision(*devices: torch.device) -> Iterator[None]:
         for device in devices:
             if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
                 stack.enter_context(torch.autocast(device.type, enabled=False))
-        settings = [each.fp32_precision for each in _PRODUCTS]
-        if not {"none", "ieee"}.issuperset(settings):
-            for each, setting in zip(_PRODUCTS, settings):
-                is_inherited = setting == torch.backends.fp32_precision  # type: ignore[attr-defined]
-                stack.callback(setattr, each, "fp32_precision", "none" if is_inherited else setting)
-            with suppress(RuntimeError):  # only the new one was set
-                stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            torch.set_float32_matmul_precision("highest")
-        yield
+        with _FLOAT32_PRODUCTS:
+            yield
