@@ -1,6 +1,7 @@
 """The second sweep of a merge: the weighted sum of the tasks' gradients. It moves 4T + 4 bytes a float32 element.
 
-A float32 sum is worked out in float64, since its terms may nearly cancel. For a 16-bit one, float32 is enough.
+The terms may nearly cancel, so a float32 sum is worked out in pairs of float32 numbers, which hold about 48 bits.
+float64 would be up to 64 times slower on a consumer card. For a 16-bit sum, plain float32 is enough.
 """
 
 import functools
@@ -12,8 +13,9 @@ from torch import Tensor
 
 from fastopt.core.batch import Batch
 from fastopt.core.merge import Merge
-from fastopt.kernels import access, tasks
+from fastopt.kernels import access, pairs, tasks
 from fastopt.kernels.layout import Constant, counting
+from fastopt.kernels.pairs import Pair
 from fastopt.kernels.precision import narrow, widen
 from fastopt.kernels.runtime import Launch, inline
 from fastopt.kernels.table import Table
@@ -40,8 +42,8 @@ class _Term(NamedTuple):
     """weight · g, as factor · (lift · g): a weight may be beyond float32's range where its product is not."""
 
     address: Any
-    factor: Any
-    lift: Any
+    factor: Pair
+    lift: Any  # a power of two
 
 
 class _Sum(NamedTuple):
@@ -56,24 +58,28 @@ class _Sum(NamedTuple):
 
 
 @inline
-def _term(work: _Sum, task: tl.tensor, LAYOUT: tl.constexpr, TERMS: tl.constexpr) -> _Term:
-    address = tasks.address(work.row, task, TERMS.count, LAYOUT)
-    weight = tl.load(work.weights + tl.minimum(task, TERMS.count - 1)) * work.share
-    if LAYOUT.dtype("output") == tl.float32:
-        term = _Term(address, weight, 1.0)
-    else:
-        is_huge = tl.abs(weight) > 2.0**100
-        term = _Term(
-            address, tl.where(is_huge, weight * 2.0**-100, weight).to(tl.float32), tl.where(is_huge, 2.0**100, 1.0)
-        )
-    return term
+def _clamped(value: tl.tensor, BOUND: tl.constexpr) -> tl.tensor:
+    return tl.minimum(tl.maximum(value, -BOUND), BOUND)
 
 
 @inline
-def _add_terms(total: tl.tensor, terms: tl.tuple, grads: tl.tuple) -> tl.tensor:
+def _term(work: _Sum, task: tl.tensor, LAYOUT: tl.constexpr, TERMS: tl.constexpr) -> _Term:
+    address = tasks.address(work.row, task, TERMS.count, LAYOUT)
+    weight = tl.load(work.weights + tl.minimum(task, TERMS.count - 1)) * work.share
+    exponent = ((weight.to(tl.int64, bitcast=True) >> 52) & 0x7FF).to(tl.int32) - 1023
+    shift = _clamped(exponent - _clamped(exponent, 60), 126)  # 0 for any ordinary weight
+    lift, lower = (127 + shift) << 23, (1023 - shift).to(tl.int64) << 52
+    return _Term(address, pairs.of(weight * lower.to(tl.float64, bitcast=True)), lift.to(tl.float32, bitcast=True))
+
+
+@inline
+def _add_terms(total: Pair, terms: tl.tuple, grads: tl.tuple, OUTPUT: tl.constexpr) -> Pair:
     for k in tl.static_range(len(terms)):
-        factor = terms[k].factor
-        total = tl.fma(factor, (widen(grads[k]) * terms[k].lift).to(factor.dtype), total.to(factor.dtype))
+        grad = widen(grads[k]) * terms[k].lift
+        if OUTPUT.primitive_bitwidth == 32:
+            total = pairs.add_product(total, terms[k].factor, grad)
+        else:
+            total = Pair(tl.fma(terms[k].factor.high, grad, total.high), total.low)
     return total
 
 
@@ -90,14 +96,15 @@ def _loop(
         first, mask = work.start + at, at + offsets < high
         grads = tasks.load_each([term.address for term in terms], first, offsets, mask, GRAD, WIDTH)
         (earlier,) = tasks.load_each((work.earlier,), first, offsets, mask, OUTPUT, WIDTH)
-        total = _add_terms(widen(earlier), terms, grads)
+        total = _add_terms(Pair(widen(earlier), tl.full([TILE], 0.0, tl.float32)), terms, grads, OUTPUT)
         if TERMS.count > TERMS.side:
             for task in range(TERMS.side, TERMS.count, TERMS.side):
                 more = [_term(work, task + k, LAYOUT, TERMS) for k in TERMS.sides()]
-                addresses = [each.address for each in more]
-                total = _add_terms(total, more, tasks.load_each(addresses, first, offsets, mask, GRAD, WIDTH))
+                grads = tasks.load_each([each.address for each in more], first, offsets, mask, GRAD, WIDTH)
+                total = _add_terms(total, more, grads, OUTPUT)
         output = access.pointer(work.output, first, OUTPUT, WIDTH * OUTPUT.primitive_bitwidth // 8)
-        tl.store(output + offsets, narrow(total.to(tl.float32), OUTPUT), mask)
+        result = pairs.rounded(total) if OUTPUT.primitive_bitwidth == 32 else narrow(total.high, OUTPUT)
+        tl.store(output + offsets, result, mask)
         at += TILE
 
 
