@@ -42,6 +42,11 @@ def is_capturing(device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
+def is_in_a_capture() -> bool:
+    """Whether a CUDA graph is being captured on the current GPU, wherever the caller's own tensors are."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def upload(host: Tensor, device: torch.device) -> Tensor:
     """Copy without waiting. PyTorch keeps the fresh pinned block until the copy has run."""
     if device.type == "cuda":
@@ -50,35 +55,42 @@ def upload(host: Tensor, device: torch.device) -> Tensor:
 
 
 class Uploader:
-    """Uploads one table at every step, in eager steps and in captured graphs alike."""
+    """Copies the host's table to the device's at every step, in eager steps and in captured graphs alike.
 
-    def __init__(self, device: torch.device, companions: list[Tensor]) -> None:
-        """`companions` are device tensors that launches reach beside the uploaded table."""
-        self.device, self.companions = device, companions
-        self.spares: list[Tensor] = []
-        self.streams: set[torch.cuda.Stream] = set()
+    A graph copies from a pinned snapshot of its own at each replay, so all steps can share the device's table. That
+    was allocated before any capture, and so keeps no graph's memory pool alive.
+    """
 
-    def __call__(self, host: Tensor) -> Tensor:
-        if self.device.type != "cuda":
-            return upload(host, self.device)
-        if is_capturing(self.device):
-            return self._capture(host)
-        if not self.spares:
+    def __init__(self, host: Tensor, words: Tensor, workspace: list[Tensor]) -> None:
+        """`workspace` has every device tensor that launches reach, and `words` among them."""
+        self._host, self._words, self._workspace = host, words, workspace
+        self._spares: list[Tensor] = []
+        self._streams: set[torch.cuda.Stream] = set()
+
+    def __call__(self) -> None:
+        if not self._words.is_cuda:
+            self._words.copy_(self._host)
+        elif is_capturing(self._words.device):
+            self._words.copy_(self._snapshot_for_a_graph(), non_blocking=True)
+        else:
+            self._prepare_for_graphs_and_streams()
+            self._words.copy_(self._host.pin_memory(), non_blocking=True)
+
+    def _prepare_for_graphs_and_streams(self) -> None:
+        if not self._spares:
             # Pinned memory cannot be allocated during a capture.
-            shape = (_CAPTURES_PER_WARM_UP, host.numel())
+            shape = (_CAPTURES_PER_WARM_UP, self._host.numel())
             with torch.inference_mode(False):  # a capture may run outside it
-                self.spares = list(torch.empty(shape, dtype=host.dtype, device="cpu", pin_memory=True))
-        stream = torch.cuda.current_stream(self.device)
-        if stream not in self.streams:
-            self.streams.add(stream)
-            for tensor in self.companions:
+                self._spares = list(torch.empty(shape, dtype=self._host.dtype, device="cpu", pin_memory=True))
+        stream = torch.cuda.current_stream(self._words.device)
+        if stream not in self._streams:
+            self._streams.add(stream)
+            for tensor in self._workspace:
                 tensor.record_stream(stream)
-        return upload(host, self.device)
 
-    def _capture(self, host: Tensor) -> Tensor:
-        if not self.spares:
+    def _snapshot_for_a_graph(self) -> Tensor:
+        if not self._spares:
             raise RuntimeError("Take one more step() outside a CUDA graph before capturing another.")
-        pinned = self.spares.pop().copy_(host)
-        table = pinned.to(self.device, non_blocking=True)
-        _owned_by_graphs.append((pinned, table, self.companions))
-        return table
+        pinned = self._spares.pop().copy_(self._host)
+        _owned_by_graphs.append((pinned, self._workspace))
+        return pinned

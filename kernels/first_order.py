@@ -18,7 +18,7 @@ from fastopt.core.batch import Batch
 from fastopt.core.declarations import Algorithm
 from fastopt.core.stages import OverAllTensors, OverShards, Stages, Step
 from fastopt.kernels import sums
-from fastopt.kernels.layout import Record
+from fastopt.kernels.layout import Record, address_of
 from fastopt.kernels.loop import Sweep, loop_of
 from fastopt.kernels.runtime import Launch, kernel_named
 from fastopt.kernels.step import GRADIENT_NORM, Header, gradient_norm, prepare_scalars, run_sweep
@@ -52,16 +52,15 @@ def take_step(batch: Batch, algorithm: Algorithm, step: Step) -> Stages:
     table: Table = batch.table
     table.upload(batch, _header(batch, step), step.configs, step.counters, step.advances)
 
-    if step.clipping is None:
-        totals = sums.room_for_a_total(table)  # not read
-    else:
+    variant = _variant(rule, batch, step.configs)
+    totals, prepare, sweeps = table.once(_build, rule, variant, bool(step.counters))
+    if step.clipping is not None:
         launch, add_up = table.once(_build_gradient_norm)
         launch(table.words)
         totals = yield OverAllTensors(add_up())
-    table.once(_build_prepare, rule)(table.words, totals)
+    prepare(table.words, totals)
 
     table.copy_weights_in(batch)
-    sweeps = table.once(_build_sweeps, rule, _variant(rule, batch, step.configs), bool(step.counters))
     for index, (launch, add_up) in enumerate(sweeps):
         launch(table.words, totals)
         if index == rule.preconditions_after:
@@ -70,6 +69,13 @@ def take_step(batch: Batch, algorithm: Algorithm, step: Step) -> Stages:
         if add_up is not None:
             totals = add_up() if batch.mesh_sum is None else (yield OverShards(add_up()))
     table.copy_weights_out(batch)
+
+
+def _build(table: Table, rule: Rule, variant: str | None, has_counters: bool) -> tuple[Tensor, Launch, list]:
+    """A total to pass where none is read, and the launches that follow the gradients' norm."""
+    room = _room_for_prepared(table, rule)
+    prepare = table.per_tensor(prepare_scalars, room, PREPARE=rule.prepare, PREPARED=_prepared(rule))
+    return sums.room_for_a_total(table), prepare, _build_sweeps(table, rule, variant, has_counters)
 
 
 def _build_gradient_norm(table: Table) -> tuple[Launch, Any]:
@@ -82,12 +88,6 @@ def _build_gradient_norm(table: Table) -> tuple[Launch, Any]:
 
 def _room_for_prepared(table: Table, rule: Rule) -> Tensor:
     return table.workspace.scratch("prepared", table.tensors * _prepared(rule).words, torch.int32)
-
-
-def _build_prepare(table: Table, rule: Rule) -> Launch:
-    return table.per_tensor(
-        prepare_scalars, _room_for_prepared(table, rule), PREPARE=rule.prepare, PREPARED=_prepared(rule)
-    )
 
 
 def _build_sweeps(table: Table, rule: Rule, variant: str | None, has_counters: bool) -> list[tuple[Launch, Any]]:
@@ -109,11 +109,12 @@ def _build_sweeps(table: Table, rule: Rule, variant: str | None, has_counters: b
 
 
 def _header(batch: Batch, step: Step) -> Header:
+    scaling = address_of(step.grad_scale), address_of(step.found_inf)
     if step.clipping is None:
-        return Header(step.grad_scale, step.found_inf)
+        return Header(*scaling)
     max_norm, skip_nonfinite, grad_norm = step.clipping
-    is_writable = (grad_norm.device, grad_norm.dtype) == (batch.device, torch.float32)
-    return Header(step.grad_scale, step.found_inf, True, grad_norm if is_writable else None, max_norm, skip_nonfinite)
+    is_writable = grad_norm.dtype == torch.float32 and grad_norm.device == batch.device
+    return Header(*scaling, True, address_of(grad_norm if is_writable else None), max_norm, skip_nonfinite)
 
 
 def _variant(rule: Rule, batch: Batch, configs: list[Any]) -> str | None:

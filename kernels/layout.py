@@ -19,6 +19,10 @@ from fastopt.kernels.runtime import DTYPES
 Address = Annotated[Any, "address"]  # of a tensor's first element; 0 for no tensor
 
 
+def address_of(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
 class Counts(NamedTuple):
     tensors: int
     groups: int

@@ -30,7 +30,7 @@ class _Rehearsal(threading.local):
     is_on = False
 
 
-_rehearsal = _Rehearsal()
+rehearsal = _Rehearsal()
 
 
 def inline(function: Callable[..., Any]) -> Any:
@@ -60,41 +60,47 @@ class Launch:
     ) -> None:
         self.kernel, self._device, self._grid = kernel, device, (*grid, 1, 1)[:3]
         self._arguments, self._constants = arguments, _OPTIONS | constants
-        self._run: Callable[..., None] | None = None
+        self._launcher: Callable[..., None] | None = None
 
     def __call__(self, *first: Any) -> None:
         """Launch on the device's current stream."""
-        if self._run is None:
-            self._compile_and_run(first)
-        elif cuda.is_current(self._device):
-            self._run(*first, *self._arguments)
-        else:
-            with cuda.made_current(self._device):
-                self._run(*first, *self._arguments)
-
-    def _compile_and_run(self, first: tuple) -> None:
-        arguments = (*first, *self._arguments)
         if INTERPRETED:
-            import numpy
-
-            with numpy.errstate(all="ignore"):  # a GPU does not warn of a NaN in a lane that is discarded
-                self.kernel[self._grid](*arguments, **self._constants)
-            return
+            return self._interpret(*first, *self._arguments)
+        launcher = self._launcher or self._build(first)
+        if rehearsal.is_on:
+            return None
+        if cuda.is_current(self._device):
+            return launcher(self._current_stream(), *self._function, *first, *self._arguments)
         with cuda.made_current(self._device):
-            compiled = self.kernel[(0,) if _rehearsal.is_on else self._grid](*arguments, **self._constants)
-            if compiled is not None and not _rehearsal.is_on:
-                self._arguments += tuple(self._constants[name] for name in self.kernel.arg_names[len(arguments) :])
-                self._run = compiled[self._grid]
+            return launcher(self._current_stream(), *self._function, *first, *self._arguments)
+
+    def _build(self, first: tuple) -> Callable[..., None]:
+        """Triton's launcher is called as Inductor calls it, which takes half the Python of `compiled[grid]`."""
+        arguments, driver = (*first, *self._arguments), triton.runtime.driver.active
+        with cuda.made_current(self._device):
+            compiled = self.kernel[(0,)](*arguments, **self._constants)  # an empty grid runs no program
+            self._current_stream = functools.partial(driver.get_current_stream, driver.get_current_device())
+        self._compiled = compiled  # whose module is unloaded when it is dropped
+        self._function = (compiled.function, compiled.packed_metadata, None, None, None)  # no profiler's hooks
+        self._arguments += tuple(self._constants[name] for name in self.kernel.arg_names[len(arguments) :])
+        self._launcher = launcher = functools.partial(compiled.run, *self._grid)
+        return launcher
+
+    def _interpret(self, *arguments: Any) -> None:
+        import numpy
+
+        with numpy.errstate(all="ignore"):  # a GPU does not warn of a NaN in a lane that is discarded
+            self.kernel[self._grid](*arguments, **self._constants)
 
 
 @contextlib.contextmanager
 def building_only() -> Iterator[None]:
-    """The first call of a `Launch` compiles and loads its kernel, and runs no program."""
-    _rehearsal.is_on = True
+    """Calling a `Launch` compiles and loads its kernel, and runs no program."""
+    rehearsal.is_on = True
     try:
         yield
     finally:
-        _rehearsal.is_on = False
+        rehearsal.is_on = False
 
 
 @triton.jit

@@ -138,7 +138,7 @@ def _statistics(
         tl.store(totals + flag_at, 0.0)
 
 
-def _build(table: Table, count: int, pairs: bool, entries: int, vectors: int) -> tuple[Launch, Launch]:
+def _build(table: Table, count: int, pairs: bool, entries: int, vectors: int) -> tuple[Launch, Any]:
     itemsize = table.layout.itemsize("task0")
     products = _products_of(count, pairs, itemsize, table.tuning.warps)
     tile = products.threads * products.width * products.tiles_at_once
@@ -150,8 +150,7 @@ def _build(table: Table, count: int, pairs: bool, entries: int, vectors: int) ->
     launch = table.per_chunk(
         _statistics, chunks, partials, vectors * entries, times=times, PRODUCTS=products, maxnreg=registers
     )
-    bounds = chunks.bounds(table.vectors, vectors)
-    return launch, sums.between(table, chunks, bounds, entries, products.warps, any_order=pairs, flags=True)
+    return launch, sums.per_vector(table, chunks, vectors, entries, products.warps, any_order=pairs)
 
 
 def statistics(batch: Batch, merge: Merge) -> Tensor:

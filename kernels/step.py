@@ -17,7 +17,7 @@ class Header(NamedTuple):
     grad_scale: Address
     found_inf: Address
     has_norm: bool = False  # whether G, the norm of all gradients, is worked out
-    grad_norm: Address = None
+    grad_norm: Address = 0
     max_norm: float = math.inf
     skip_nonfinite: bool = False
 

@@ -1,5 +1,6 @@
 """Adding up the chunks' partial sums in a fixed order, without atomics, so that results repeat."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import triton
@@ -8,9 +9,10 @@ from torch import Tensor
 
 from fastopt.kernels.runtime import Launch, inline
 from fastopt.kernels.table import Table
-from fastopt.kernels.workspace import Chunks
+from fastopt.kernels.workspace import Chunks, Pieces
 
 _ENTRIES_AT_ONCE, _LANES = tl.constexpr(4), tl.constexpr(1024)
+TERMS_PER_PROGRAM = 4096  # one round of its loads
 
 
 @inline
@@ -75,23 +77,53 @@ def _sum_in_any_order(run: _Run) -> tl.tensor:
     return tl.sum(highs, 1) + tl.where(is_finite, tl.sum(lows, 1), 0.0)
 
 
-@triton.jit(do_not_specialize=["chunks", "entries"])
+@triton.jit(do_not_specialize=["pieces", "entries", "row_stride", "entry_stride"])
 def _add_partials(
-    sums: tl.tensor, partials: tl.tensor, bounds: tl.tensor, chunks: tl.int64, entries: tl.int64,
-    PARTS: tl.constexpr, ANY_ORDER: tl.constexpr, FLAGS: tl.constexpr,
+    sums: tl.tensor, partials: tl.tensor, bounds: tl.tensor, pieces: tl.int64, entries: tl.int64,
+    row_stride: tl.int64, entry_stride: tl.int64, PARTS: tl.constexpr, ANY_ORDER: tl.constexpr, FLAGS: tl.constexpr,
 ) -> None:  # fmt: skip
-    vector, entry = tl.program_id(0), tl.program_id(1) * _ENTRIES_AT_ONCE + tl.arange(0, _ENTRIES_AT_ONCE)
-    first, end = tl.load(bounds + vector) * PARTS, tl.load(bounds + vector + 1) * PARTS
-    run = _Run(partials + entry[:, None] * chunks * PARTS, (entry < entries)[:, None], first, end)
+    """Adds a row of `entries` for the pieces between each two `bounds`.
+
+    A row of several tensors needs `ANY_ORDER`, since a resumed run has other idle tensors among them.
+    With `FLAGS`, the word after those rows is set if any sum is not finite.
+    """
+    row, entry = tl.program_id(0), tl.program_id(1) * _ENTRIES_AT_ONCE + tl.arange(0, _ENTRIES_AT_ONCE)
+    first, end = tl.load(bounds + row) * PARTS, tl.load(bounds + row + 1) * PARTS
+    run = _Run(partials + entry[:, None] * pieces * PARTS, (entry < entries)[:, None], first, end)
     total = _sum_in_any_order(run) if ANY_ORDER else _sum(run)
-    tl.store(sums + vector * entries + entry, total, mask=entry < entries)
+    tl.store(sums + row * row_stride + entry * entry_stride, total, mask=entry < entries)
     if FLAGS:  # noqa: SIM102, as the first is decided when compiling
         if tl.sum(tl.where(tl.abs(total) < float("inf"), 0, 1), 0) != 0:
             tl.store(sums + tl.num_programs(0) * entries, 1.0)  # programs that meet here write the same
 
 
+class _Partials(NamedTuple):
+    """As `store_partials` leaves them."""
+
+    values: Tensor
+    pieces: Pieces
+    entries: int
+    parts: int = 1
+
+
+def _adding(
+    partials: _Partials, bounds: Tensor, any_order: bool = False, flags: bool = False, to_partials: bool = False
+) -> Launch:
+    """It writes into the tensor that it is called with: row after row, or laid out as partial sums again."""
+    rows, entries = bounds.numel() - 1, partials.entries
+    strides = (1, rows) if to_partials else (entries, 1)
+    arguments = (partials.values, bounds, partials.pieces.count, entries, *strides)
+    constants = {"PARTS": partials.parts, "ANY_ORDER": any_order, "FLAGS": flags}
+    grid = (rows, -(-entries // _ENTRIES_AT_ONCE.value))
+    return Launch(_add_partials, bounds.device, grid, *arguments, **constants, num_warps=8)
+
+
 def partials_of(table: Table, chunks: Chunks, entries: int) -> Tensor:
     return table.workspace.scratch("partials", max(entries, 1) * chunks.count)
+
+
+def _of_a_sweep(table: Table, chunks: Chunks, entries: int, parts: int = 1) -> _Partials:
+    return _Partials(partials_of(table, chunks, entries * parts), chunks, entries, parts)
 
 
 class Adder(NamedTuple):
@@ -105,19 +137,27 @@ class Adder(NamedTuple):
         return self.sums
 
 
-def between(
-    table: Table, chunks: Chunks, bounds: Tensor, entries: int,
-    parts: int = 1, any_order: bool = False, flags: bool = False,
-) -> Launch:  # fmt: skip
-    """Adds, into the tensor that it is called with, a row of `entries` for each run of chunks between two `bounds`.
+def per_vector(
+    table: Table, chunks: Chunks, vectors: int, entries: int, parts: int, any_order: bool
+) -> Callable[[Tensor], None]:
+    """Adds a row for each of a merge's vectors, and then the flag, into the tensor that it is called with.
 
-    A run of several tensors needs `any_order`, since a resumed run has other idle tensors among them.
-    With `flags`, the word after those rows is set if any sum is not finite.
+    A large model has too many terms for so few programs. Runs of one tensor's chunks are then added up first.
     """
-    arguments = (partials_of(table, chunks, entries * parts), bounds, chunks.count, entries)
-    grid = (bounds.numel() - 1, -(-entries // _ENTRIES_AT_ONCE.value))
-    constants = {"PARTS": parts, "ANY_ORDER": any_order, "FLAGS": flags}
-    return Launch(_add_partials, table.device, grid, *arguments, **constants, num_warps=8)
+    partials = _of_a_sweep(table, chunks, entries, parts)
+    length = max(1, TERMS_PER_PROGRAM // (_ENTRIES_AT_ONCE.value * parts))
+    if table.elements <= length * chunks.size:
+        return _adding(partials, chunks.bounds(table.vectors, vectors), any_order, flags=True)
+    runs, bounds = chunks.in_runs(length)
+    of_runs = _Partials(table.workspace.scratch("sums of runs", entries * runs.count), runs, entries)
+    add_chunks = _adding(partials, bounds, to_partials=True)
+    add_runs = _adding(of_runs, runs.bounds(table.vectors, vectors), any_order, flags=True)
+
+    def add_both(sums: Tensor) -> None:
+        add_chunks(of_runs.values)
+        add_runs(sums)
+
+    return add_both
 
 
 def room_per_tensor(table: Table, entries: int) -> Tensor:
@@ -126,7 +166,7 @@ def room_per_tensor(table: Table, entries: int) -> Tensor:
 
 def per_tensor(table: Table, chunks: Chunks, entries: int) -> Adder:
     bounds = chunks.bounds(range(table.tensors), table.tensors)
-    return Adder(between(table, chunks, bounds, entries), room_per_tensor(table, entries))
+    return Adder(_adding(_of_a_sweep(table, chunks, entries), bounds), room_per_tensor(table, entries))
 
 
 def room_for_a_total(table: Table) -> Tensor:
@@ -135,4 +175,6 @@ def room_for_a_total(table: Table) -> Tensor:
 
 def over_the_batch(table: Table, chunks: Chunks) -> Adder:
     """For a sweep with one sum."""
-    return Adder(between(table, chunks, chunks.bounds(None, 1), 1, any_order=True), room_for_a_total(table))
+    return Adder(
+        _adding(_of_a_sweep(table, chunks, 1), chunks.bounds(None, 1), any_order=True), room_for_a_total(table)
+    )

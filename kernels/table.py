@@ -5,7 +5,7 @@ import functools
 import struct
 from array import array
 from collections.abc import Callable, Iterable, Sequence
-from itertools import repeat
+from itertools import compress
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -24,11 +24,12 @@ from fastopt.kernels.workspace import Chunks, Workspace
 _LANES = 32  # tensors for each program of a per-tensor kernel
 _EMPTY = 16  # the address of a tensor without elements, since its own, 0, means that there is no tensor
 _RATE_FIELDS = {torch.float32: "lr_float32", torch.float64: "lr_float64"}
+_WITHOUT_A_COUNTER = GroupFacts(counter=0, advances=False)
 Built = TypeVar("Built")
 
 
 class Table:
-    """Describes a batch to the kernels. Each step uploads a new copy, so a captured graph's stays as it saw it."""
+    """Describes a batch to the kernels. Each step uploads it anew, and so does each replay of a graph."""
 
     def __init__(
         self,
@@ -47,13 +48,13 @@ class Table:
         self.layout = layout = layout_of(header, config, (*group_slots, *batch.slots), columns, _rounding(batch, axes))
         self.device, self.tensors, self.tuning = batch.device, len(weights), copy.copy(TUNING)
         self._having, self._numels = having, list(map(Tensor.numel, weights))
+        self._all_elements = sum(self._numels)
         self._has_empty_tensors, self.vectors = 0 in self._numels, batch.vectors or range(self.tensors)
         self.workspace = Workspace(batch.device)
 
         self._groups_at = layout.rows_at + self.tensors * layout.row.words
         self._packed = array("q", bytes(8 * (self._groups_at + len(configs) * layout.group_words)))
         self._pack_column = struct.Struct(f"{self.tensors}q").pack
-        self._host = torch.frombuffer(self._packed, dtype=torch.int64)
         layout.counts.struct.pack_into(self._packed, 0, *Counts(self.tensors, len(configs), self._groups_at))
         self._write("group", (self._groups_at + group * layout.group_words for group in batch.groups))
         self._write("whole_numel", map(Tensor.numel, batch.params))
@@ -71,7 +72,10 @@ class Table:
         self._addresses: dict[str, list[int]] = {}
         self._chunks: dict[int, Chunks] = {}
         self._built: dict[tuple, Any] = {}
-        self._send = cuda.Uploader(self.device, self.workspace.tensors)
+        self.words = self.workspace.scratch("table", len(self._packed), torch.int64)
+        self._send = cuda.Uploader(
+            torch.frombuffer(self._packed, dtype=torch.int64), self.words, self.workspace.tensors
+        )
 
     def upload(
         self,
@@ -81,16 +85,17 @@ class Table:
         counters: Sequence[Tensor] = (),
         advances: Sequence[bool] = (),
     ) -> None:
-        """Send this step's header, addresses and settings. A tensor in the header stands for its address."""
-        values = [value.data_ptr() if isinstance(value, Tensor) else value or 0 for value in header]
-        self.layout.header.struct.pack_into(self._packed, 8 * self.layout.header_at, *values)
+        """Send this step's header, addresses and settings."""
+        self.layout.header.struct.pack_into(self._packed, 8 * self.layout.header_at, *header)
         if batch.addresses is not self._addresses:
             self._write_weights_and_state(batch)
         self._write_operands(batch)
         self._write_groups(configs, counters, advances)
-        self.words = self._send(self._host)
+        self._send()
         # Chunk sizes follow this, and sums the chunks. A resumed run has other idle tensors, so those must not count.
-        self._elements = 1 << sum(batch.having(self._having, self._numels)).bit_length()
+        present = batch.presence(self._having)
+        active = self._all_elements if present is None else sum(compress(self._numels, present))
+        self.elements = 1 << active.bit_length()
 
     def _write(self, column: str, values: Iterable[int], within: int = 0) -> None:
         row = self.layout.row
@@ -129,16 +134,13 @@ class Table:
                 self._write(name, [0 if tensor is None else tensor.data_ptr() or _EMPTY for tensor in columns[name]])
 
     def _write_groups(self, configs: Sequence[Any], counters: Sequence[Tensor], advances: Sequence[bool]) -> None:
-        pack, size = self.layout.group_struct.pack_into, 8 * self.layout.group_words
-        addresses = map(Tensor.data_ptr, counters) if counters else repeat(0)
-        places = range(8 * self._groups_at, 8 * len(self._packed), size)
-        for at, config, counter, advance in zip(places, configs, addresses, advances or repeat(False)):
+        pack, size, at = self.layout.group_struct.pack_into, 8 * self.layout.group_words, 8 * self._groups_at
+        for group, config in enumerate(configs):
+            facts = GroupFacts(counters[group].data_ptr(), advances[group]) if counters else _WITHOUT_A_COUNTER
             lr: Any = getattr(config, "lr", 0.0)
-            if type(lr) is float:
-                pack(self._packed, at, *GroupFacts(counter, advance), *config)
-            else:
-                facts = GroupFacts(counter, advance)._replace(**{_RATE_FIELDS[lr.dtype]: lr.data_ptr()})
-                pack(self._packed, at, *facts, *config._replace(lr=0.0))
+            if type(lr) is not float:
+                facts, config = facts._replace(**{_RATE_FIELDS[lr.dtype]: lr.data_ptr()}), config._replace(lr=0.0)
+            pack(self._packed, at + group * size, *facts, *config)
 
     def copy_weights_in(self, batch: Batch) -> None:
         for place, dense in self._dense_weights.items():
@@ -151,15 +153,15 @@ class Table:
 
     def chunks(self, tile: int, only_reads: int = 0, cost: int = 1) -> Chunks:
         """Of the size that `Tuning.chunk` gives for this step."""
-        size = self.tuning.chunk(self._elements, tile, only_reads, cost)
+        size = self.tuning.chunk(self.elements, tile, only_reads, cost)
         if size not in self._chunks:
             self._chunks[size] = Chunks(self.workspace, self._numels, size)
         return self._chunks[size]
 
     def once(self, build: Callable[..., Built], *key: Any) -> Built:
         """`build(table, *key)`, worked out at its first use. Launches are built so, to keep a step's Python short."""
-        if (built := self._built.get((build, key, self._elements))) is None:
-            built = self._built[build, key, self._elements] = build(self, *key)
+        if (built := self._built.get((build, key, self.elements))) is None:
+            built = self._built[build, key, self.elements] = build(self, *key)
         return built
 
     def per_tensor(self, kernel: Any, *arguments: Any, **constants: Any) -> Launch:

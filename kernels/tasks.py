@@ -9,7 +9,7 @@ from torch import Tensor
 from fastopt.core.batch import Batch
 from fastopt.core.merge import Merge
 from fastopt.kernels import access
-from fastopt.kernels.layout import Address
+from fastopt.kernels.layout import Address, address_of
 from fastopt.kernels.runtime import inline
 from fastopt.kernels.table import Table
 
@@ -27,7 +27,8 @@ def uploaded_table(batch: Batch, merge: Merge) -> Table:
     if batch.table is None:
         batch.table = Table(batch, Header, merge.configs, having="output", with_weights=False)
     absent = merge.absent - (merge.absent >> 63 << 64)  # words are signed
-    batch.table.upload(batch, Header(merge.scale, merge.merges, merge.mean, absent), merge.configs)
+    header = Header(address_of(merge.scale), address_of(merge.merges), merge.mean, absent)
+    batch.table.upload(batch, header, merge.configs)
     return batch.table
 
 

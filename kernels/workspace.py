@@ -3,7 +3,7 @@
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, repeat
+from itertools import accumulate, chain, pairwise, repeat
 
 import torch
 from torch import Tensor
@@ -35,22 +35,17 @@ class Workspace:
         return self.keep(lambda: cuda.upload(torch.frombuffer(array("q", words), dtype=torch.int64), self.device))
 
 
-class Chunks:
-    """Tensors cut into pieces of one size, each the work of one program. An empty tensor has one piece too."""
+class Pieces:
+    """Tensors cut into pieces, which are numbered through all of them."""
 
-    def __init__(self, workspace: Workspace, numels: Sequence[int], size: int) -> None:
-        self._workspace, self._firsts, words = workspace, [0], array("q")
-        for tensor, numel in enumerate(numels):
-            starts = range(0, max(numel, 1), size)
-            lengths = chain(repeat(size, len(starts) - 1), [numel - starts[-1]])
-            fields: dict[str, Iterable[int]] = {"tensor": repeat(tensor), "start": starts, "length": lengths}
-            words.extend(chain.from_iterable(zip(*map(fields.__getitem__, Chunk._fields))))
-            self._firsts.append(self._firsts[-1] + len(starts))
-        self.count, self.records = self._firsts[-1], workspace.constant(words)
+    def __init__(self, workspace: Workspace, counts: Iterable[int]) -> None:
+        """`counts` has each tensor's number of pieces."""
+        self._workspace, self._firsts = workspace, list(accumulate(counts, initial=0))
+        self.count = self._firsts[-1]
         self._bounds: dict[int, Tensor] = {}
 
     def bounds(self, vectors: Sequence[int] | None, count: int) -> Tensor:
-        """The first chunk of each of `count` vectors, and the end of the last.
+        """The first piece of each of `count` vectors, and the end of the last.
 
         `vectors` has each tensor's, in order, and is the same in every call. None puts all tensors in one.
         """
@@ -58,3 +53,23 @@ class Chunks:
             places = (0, -1) if vectors is None else (bisect_left(vectors, vector) for vector in range(count + 1))
             self._bounds[count] = self._workspace.constant(map(self._firsts.__getitem__, places))
         return self._bounds[count]
+
+    def in_runs(self, length: int) -> tuple["Pieces", Tensor]:
+        """Runs of up to that many of one tensor's pieces, and their bounds."""
+        starts = [range(first, end, length) for first, end in pairwise(self._firsts)]
+        return Pieces(self._workspace, map(len, starts)), self._workspace.constant(chain(*starts, [self.count]))
+
+
+class Chunks(Pieces):
+    """Pieces of one size, each the work of one program. An empty tensor has one too."""
+
+    def __init__(self, workspace: Workspace, numels: Sequence[int], size: int) -> None:
+        counts, words = [], array("q")
+        for tensor, numel in enumerate(numels):
+            starts = range(0, max(numel, 1), size)
+            lengths = chain(repeat(size, len(starts) - 1), [numel - starts[-1]])
+            fields: dict[str, Iterable[int]] = {"tensor": repeat(tensor), "start": starts, "length": lengths}
+            words.extend(chain.from_iterable(zip(*map(fields.__getitem__, Chunk._fields))))
+            counts.append(len(starts))
+        super().__init__(workspace, counts)
+        self.size, self.records = size, workspace.constant(words)

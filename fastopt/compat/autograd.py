@@ -19,12 +19,18 @@ class Survey(NamedTuple):
     checkpoints: list[Any]  # reentrant ones, whose own backward passes `autograd.grad` cannot see into
     functions: list[Any]  # custom ones that may run such a pass, and that `surveying_recomputations` cannot follow
     compiled_outputs: set[tuple[Any, int]]  # the outputs of compiled regions that are used
+    custom: list[Any]  # every node that runs code other than PyTorch's own, in Python or C++
+
+    @property
+    def graphed(self) -> list[Any]:
+        """The nodes that replay a backward pass from `torch.cuda.make_graphed_callables`."""
+        return [node for node in self.custom if type(node).__name__ == "GraphedBackward"]
 
 
 def survey(roots: Iterable[Tensor | GradientEdge]) -> Survey:
     """Walk the graph behind some tensors or edges."""
     edges = (get_gradient_edge(root) if isinstance(root, Tensor) else root for root in roots)
-    found, seen, pending = Survey([], [], [], set()), set(), [(edge.node, edge.output_nr) for edge in edges]
+    found, seen, pending = Survey([], [], [], set(), []), set(), [(edge.node, edge.output_nr) for edge in edges]
     while pending:
         node: Any
         node, output = pending.pop()
@@ -35,6 +41,8 @@ def survey(roots: Iterable[Tensor | GradientEdge]) -> Survey:
             found.compiled_outputs.add((node, output))
         if node not in seen:
             seen.add(node)
+            if isinstance(node, BackwardCFunction) or kind == "CppFunction":
+                found.custom.append(node)
             if kind == "AccumulateGrad":
                 found.leaves.append(node.variable)
             elif isinstance(node, BackwardCFunction) and kind != "CompiledFunctionBackward":

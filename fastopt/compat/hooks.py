@@ -1,4 +1,4 @@
-"""The hooks that run when a leaf's `.grad` has been accumulated."""
+"""A leaf's hooks, above all those that run when its `.grad` has been accumulated."""
 
 from collections.abc import Callable, Iterable
 from operator import attrgetter
@@ -23,3 +23,8 @@ def run(leaves: Iterable[Tensor]) -> None:
     for leaf in filter(_hooks_of, leaves):
         for hook in list(_hooks_of(leaf).values()):
             hook(leaf)
+
+
+def may_replace_gradient(leaf: Tensor) -> bool:
+    """Whether it has a hook from `register_hook`."""
+    return bool(leaf._backward_hooks)

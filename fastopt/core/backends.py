@@ -16,7 +16,6 @@ NAMES = ("auto", "triton", "reference")
 KERNELS, REFERENCE = "fastopt.kernels", "fastopt.reference"
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.complex64)
 _warned: set[str] = set()
-_failed_rehearsals: dict[torch.device, str] = {}
 
 
 class Choice(NamedTuple):
@@ -40,35 +39,46 @@ def choose(backend: str, device: torch.device, dtypes: Iterable[torch.dtype] = (
         return Choice(REFERENCE, 'backend="reference" was asked for')
     simulated = backend == "triton" and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
     if not (simulated or cuda.is_nvidia(device)):
-        obstacle: str | None = f"{device} is not an NVIDIA GPU"
+        obstacle = f"{device} is not an NVIDIA GPU"
     elif unsupported := [dtype for dtype in dtypes if dtype not in _KERNEL_DTYPES]:
         obstacle = f"the kernels take float32, bfloat16 and float16, not {unsupported[0]}"
     elif not plain:
         obstacle = "the kernels do not take tensor subclasses other than DTensor"
+    elif failure := _build_failure(device):
+        return _after_failure(backend, device, failure)
     else:
-        obstacle = _failed_rehearsals.get(device) or _build_failure(device)
-        if obstacle and backend == "auto" and obstacle not in _warned:
-            _warned.add(obstacle)
-            warnings.warn(f"fastopt is using its slower reference on {device}: {obstacle}.", stacklevel=2)
-    if obstacle is None:
         return Choice(KERNELS, "TRITON_INTERPRET is 1" if simulated else f"Triton builds kernels for {device}")
+    return _without_kernels(backend, device, obstacle)
+
+
+def choose_by_rehearsal(backend: str, device: torch.device, launches: Callable[[], object]) -> str:
+    """The package for a batch, once every kernel of its step has been built, and before any of them has run."""
+    runtime = module(KERNELS, "runtime")
+    if runtime.INTERPRETED:  # which builds nothing
+        return KERNELS
+    try:
+        with runtime.building_only():
+            launches()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return _after_failure(backend, device, _cannot_build(device, error)).package
+    return KERNELS
+
+
+def _after_failure(backend: str, device: torch.device, failure: str) -> Choice:
+    if backend == "auto" and failure not in _warned:
+        _warned.add(failure)
+        warnings.warn(f"fastopt is using its slower reference on {device}: {failure}.", stacklevel=2)
+    return _without_kernels(backend, device, failure)
+
+
+def _without_kernels(backend: str, device: torch.device, obstacle: str) -> Choice:
     if backend == "triton":
-        hint = " For CPU tensors, set TRITON_INTERPRET=1 before starting Python." if device.type == "cpu" else ""
+        needs_hint = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1"
+        hint = " For CPU tensors, set TRITON_INTERPRET=1 before starting Python." if needs_hint else ""
         raise RuntimeError(f'backend="triton" cannot run: {obstacle}. Use backend="auto" or "reference".{hint}')
     return Choice(REFERENCE, obstacle)
-
-
-def choose_by_rehearsal(backend: str, device: torch.device, launches: Callable[[], object]) -> Choice:
-    """Where Triton promises nothing, build every kernel of a step before the first of them writes anything."""
-    if device not in _failed_rehearsals:
-        try:
-            with module(KERNELS, "runtime").building_only():
-                launches()
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            _failed_rehearsals[device] = _cannot_build(error)
-    return choose(backend, device)
 
 
 @functools.cache
@@ -84,9 +94,10 @@ def _build_failure(device: torch.device) -> str | None:
     except ImportError as error:
         return f"Triton cannot be imported ({error})"
     except Exception as error:  # a missing compiler or driver surfaces as almost any type
-        return _cannot_build(error)
+        return _cannot_build(device, error)
     return None
 
 
-def _cannot_build(error: Exception) -> str:
-    return f"Triton cannot build a kernel ({type(error).__name__}: {error})"
+def _cannot_build(device: torch.device, error: Exception) -> str:
+    where = " for this GPU, which it does not officially support" if cuda.is_unsupported_by_triton(device) else ""
+    return f"Triton cannot build a kernel{where} ({type(error).__name__}: {error})"

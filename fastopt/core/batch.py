@@ -160,13 +160,17 @@ class Batch:
             if (found := list(map(Tensor.data_ptr, columns[name]))) != addresses[name]:
                 self.addresses = self.addresses | {name: found}
                 self.moved += zip(repeat(name), compress(count(), map(ne, found, addresses[name])))
-        # Whoever moves a diagnostic in place moves its tensor's other state too, or every tensor's diagnostics.
-        suspects = {0, *(place for _, place in self.moved)}
+        return not self._kept or self._diagnostics_fit()
+
+    def _diagnostics_fit(self) -> bool:
+        """Whoever moves a diagnostic in place moves its tensor's other state too, or every tensor's diagnostics."""
+        suspects = {0, *map(itemgetter(1), self.moved)}
         for name, kept in self._kept.items():
-            if not all(map(is_, columns[name], kept)) or any(
-                kept[i].data_ptr() != addresses[name][i] for i in suspects
-            ):
+            if not all(map(is_, self.columns[name], kept)):
                 return False
+            for place in suspects:
+                if kept[place].data_ptr() != self.addresses[name][place]:
+                    return False
         return True
 
     def _operands_fit(self, name: str) -> bool:

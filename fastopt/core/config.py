@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, get_type_hints
 
 import torch
@@ -49,6 +50,13 @@ def _fields(config: type) -> list[tuple[str, str, Callable[[str, Any], Any]]]:
         (key, _BETAS.get(key, key), checks.flag if hint is bool else hint.__metadata__[0])
         for key, hint in hints.items()
     ]
+
+
+@functools.cache
+def flags_of(config: type) -> Callable[[Any], Any]:
+    """A function that picks the settings which are on or off from a Config."""
+    flags = [key for key, _, check in _fields(config) if check is checks.flag]
+    return attrgetter(*flags) if flags else lambda _: ()
 
 
 def with_rates_on(device: torch.device, configs: list[Any]) -> list[Any]:

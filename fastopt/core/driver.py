@@ -14,6 +14,8 @@ from fastopt.core.declarations import Algorithm
 from fastopt.core.plan import Plan
 from fastopt.core.stages import OverAllTensors, Stages, Step
 
+SumOverAll = Callable[[Plan, dict[Batch, Tensor]], Tensor]
+
 
 def rehearse(plan: Plan, algorithm: Algorithm, step: Step, backend: str) -> None:
     """See `Plan.try_kernels`."""
@@ -25,44 +27,45 @@ def rehearse(plan: Plan, algorithm: Algorithm, step: Step, backend: str) -> None
             while True:
                 request = stages.send(request.values)
 
-    plan.try_kernels(backend, run_alone)
+    flags = list(map(config.flags_of(algorithm.config), step.configs))
+    plan.try_kernels(backend, run_alone, (flags, step.clipping is None))
 
 
-def run(
-    plan: Plan,
-    algorithm: Algorithm,
-    step: Step,
-    sum_over_all: Callable[[Plan, dict[Batch, Tensor]], Tensor] = Plan.sum_over_all,
-) -> None:
+def run(plan: Plan, algorithm: Algorithm, step: Step, sum_over_all: SumOverAll = Plan.sum_over_all) -> None:
     """Answer what the batches ask for between their stages. The counters of `step` come from the plan."""
-    stages = {batch: _stages(plan, batch, algorithm, step) for batch in plan.batches}
-    answers: dict[Batch, Any] = dict.fromkeys(stages)
-    while True:
+    stages, requests = {batch: _stages(plan, batch, algorithm, step) for batch in plan.batches}, {}
+    for batch, own in stages.items():
+        if (request := next(own, None)) is not None:
+            requests[batch] = request
+    while requests:
+        answers = _answers(plan, requests, sum_over_all)
         requests = {}
         for batch, answer in answers.items():
             try:
                 requests[batch] = stages[batch].send(answer)
             except StopIteration:
                 continue
-        if not requests:
-            break
-        values = {batch: request.values for batch, request in requests.items()}
-        if any(isinstance(request, OverAllTensors) for request in requests.values()):
-            total = sum_over_all(plan, values)
-            answers = {batch: total if total is value else total.to(value) for batch, value in values.items()}
-        else:
-            answers = plan.sum_over_shards(values)
     for batch in plan.batches:
         increment_version(batch.having("grad", batch.params))
+
+
+def _answers(plan: Plan, requests: dict[Batch, Any], sum_over_all: SumOverAll) -> dict[Batch, Tensor]:
+    values = {batch: request.values for batch, request in requests.items()}
+    if OverAllTensors not in map(type, requests.values()):
+        return plan.sum_over_shards(values)
+    total = sum_over_all(plan, values)
+    return {batch: total if total is value else total.to(value) for batch, value in values.items()}
 
 
 def _stages(plan: Plan, batch: Batch, algorithm: Algorithm, step: Step) -> Stages:
     """With the step's tensors on the batch's device."""
     device, advances = batch.device, plan.advances[batch]
+    configs, _, _, grad_scale, found_inf, clipping, preconditioners = step
     counters = plan.counters if all(advances) else [counter.to(device) for counter in plan.counters]
-    scaling = _float_on(device, step.grad_scale), _float_on(device, step.found_inf)
+    if grad_scale is not None or found_inf is not None:
+        grad_scale, found_inf = _float_on(device, grad_scale), _float_on(device, found_inf)
     own = Step(
-        config.with_rates_on(device, step.configs), counters, advances, *scaling, step.clipping, step.preconditioners
+        config.with_rates_on(device, configs), counters, advances, grad_scale, found_inf, clipping, preconditioners
     )
     return backends.module(batch.backend, "first_order").take_step(batch, algorithm, own)
 

@@ -144,8 +144,11 @@ class Optimizer(torch.optim.Optimizer):
             return closure()
 
     def _refuse_capture(self, params: list[Tensor]) -> None:
-        if params and cuda.is_capturing(params[0].device):
-            raise RuntimeError(f"{self._name} keeps part of its state on the host. Call it outside the CUDA graph.")
+        if cuda.is_in_a_capture() or (params and cuda.is_capturing(params[0].device)):
+            raise RuntimeError(
+                f"{self._name} keeps part of its state on the host, which a replay would not update. Run its steps, "
+                "and the forward and backward passes for them, outside the CUDA graph."
+            )
 
     def _all_slots(self, param: Tensor, group: Group) -> tuple[Slot, ...]:
         return (*self._slots(group), REMAINDER) if self._has_remainder(param) else tuple(self._slots(group))

@@ -33,11 +33,7 @@ class Plan:
     def __init__(self, operands: Operands, signatures: Mapping[int, Signature], backend: str) -> None:
         """`signatures` are the members', by their places in the operands."""
         self.batches = _batches(operands, signatures, backend)
-        self._untried = [
-            batch
-            for batch in self.batches
-            if batch.backend == backends.KERNELS and cuda.is_unsupported_by_triton(batch.device)
-        ]
+        self._rehearsed: Any = None
         self.unmanaged_state: dict[Tensor, dict[str, Any]] = {}  # lets those share a launch; never saved
         self._params, self._groups, self._vectors = operands.params, operands.groups, operands.vectors
         members = {id(operands.params[index]) for index in signatures}
@@ -51,12 +47,18 @@ class Plan:
         """The members', by their ids."""
         return {id(param): batch.signature for batch in self.batches for param in batch.params}
 
-    def try_kernels(self, backend: str, launches: Callable[[Batch], object]) -> None:
-        """On a GPU that Triton does not support, a batch whose kernels do not build goes to the reference."""
-        while self._untried:
-            batch = self._untried[-1]
-            batch.backend = backends.choose_by_rehearsal(backend, batch.device, partial(launches, batch)).package
-            self._untried.pop()
+    def try_kernels(self, backend: str, launches: Callable[[Batch], object], selection: Any = ()) -> None:
+        """Build every kernel of a step before the first runs. A batch for which that fails goes to the reference.
+
+        `selection` has the settings that decide which kernels a step launches.
+        """
+        if selection == self._rehearsed:
+            return
+        for batch in self.batches:
+            # A capture runs nothing, and so needs no rehearsal.
+            if batch.backend == backends.KERNELS and not cuda.is_capturing(batch.device):
+                batch.backend = backends.choose_by_rehearsal(backend, batch.device, partial(launches, batch))
+        self._rehearsed = selection
 
     def keep_counters(self, counters: list[Tensor]) -> None:
         """Have each group's counter advanced by the last batch on its device, when the others have read it."""
@@ -80,10 +82,12 @@ class Plan:
         for column in operands.columns.values() if self._outsiders else ():
             if not all(map(is_, map(column.__getitem__, self._outsiders), repeat(None))):
                 return False
+        has_moved = False
         for batch, own in zip(self.batches, self._states_of_batches(states)):
             if batch.params and not batch.bind(operands, own):
                 return False
-        return not any(batch.moved for batch in self.batches) or self._share_no_memory()
+            has_moved = has_moved or bool(batch.moved)
+        return not has_moved or self._share_no_memory()
 
     def _states_of_batches(self, states: States) -> list[list[dict[str, Any]]]:
         """Found by place, since hashing a tensor is a call into Python."""

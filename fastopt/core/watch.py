@@ -1,5 +1,6 @@
 """Noticing, cheaply, that a tensor is no longer what a plan was made for."""
 
+from collections.abc import Callable
 from itertools import compress, repeat
 from operator import is_not, not_
 from typing import Any, NamedTuple
@@ -40,12 +41,12 @@ class Watch:
     def __init__(self, forms: list[Form]) -> None:
         self.forms = forms
         self.present: list[bool] | None = None  # where the last column had a tensor; None for everywhere
-        self._whole: Any = None
+        self._whole: Callable[..., bool] | None = None
         self._each = [_NOTHING_PASSES] * len(forms)
 
     def changes(self, column: list[Any]) -> dict[int, Form]:
         """The new form, wherever a tensor has one."""
-        if self.present is None and self._whole is not None and passes(self._whole, *column):
+        if self.present is None and self._whole is not None and self._whole(*column):
             return {}
         mask = list(map(is_not, column, repeat(None)))
         tensors = list(compress(column, mask))
@@ -53,11 +54,11 @@ class Watch:
         if present != self.present:
             self.present, self._whole = present, None
             return self._changes_of_each(tensors, mask)
-        if not tensors or (present is not None and self._whole is not None and passes(self._whole, *tensors)):
+        if not tensors or (present is not None and self._whole is not None and self._whole(*tensors)):
             return {}
         changed = self._changes_of_each(tensors, mask)
         if self._whole is None and not changed:
-            self._whole = guard(tensors)
+            self._whole = guard(tensors).check  # bound, which saves two copies of its arguments
         return changed
 
     def _changes_of_each(self, tensors: list[Tensor], mask: list[bool]) -> dict[int, Form]:

@@ -18,6 +18,7 @@ from fastopt.core.plan import Plan
 from fastopt.core.stages import Clipping, Step
 from fastopt.core.state import has_form
 from fastopt.first_order import conversion, float32_weights
+from fastopt.kernels import cuda
 
 _GRAD = attrgetter("grad")
 
@@ -163,6 +164,14 @@ class FirstOrderOptimizer(Optimizer):
     def _sum_over_all(self, plan: Plan, values: dict[Batch, Tensor]) -> Tensor:
         return plan.sum_over_all(values)
 
+    def _refuse_a_partial_capture(self, plan: Plan) -> None:
+        for batch in plan.batches:
+            if not cuda.is_capturing(batch.device):
+                raise RuntimeError(
+                    f"{self._name} has parameters on {batch.device}, which a replay of this CUDA graph would not step. "
+                    "Give them an optimizer of their own, and step that outside the graph."
+                )
+
     @never_compiled  # addresses cannot be traced
     def _step(self) -> None:
         configs = config.read_each(self._algorithm.config, self.param_groups, self._config)
@@ -170,7 +179,9 @@ class FirstOrderOptimizer(Optimizer):
         operands = Operands(params, groups, {"grad": list(map(_GRAD, params))})
         switches = [bool(group[key]) for key in self._switches for group in self.param_groups]
         moments = [group.get("moments", self.moments) for group in self.param_groups]
-        with torch.no_grad(), self._planned(operands, switches, moments) as plan:
+        with torch.set_grad_enabled(False), self._planned(operands, switches, moments) as plan:
+            if cuda.is_in_a_capture():
+                self._refuse_a_partial_capture(plan)
             step = Step(configs, [], [], *scale_and_overflow(self), self._clipping(plan, configs))
             driver.rehearse(plan, self._algorithm, step, self.backend)
             driver.run(plan, self._algorithm, step, self._sum_over_all)

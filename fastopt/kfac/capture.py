@@ -1,6 +1,7 @@
 """Summing A = Σ a aᵀ and G = Σ g gᵀ over the rows of every call and backward pass since the last step."""
 
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from fastopt.second_order import layers as kinds
 from fastopt.second_order import taps
 from fastopt.second_order.signals import Call, add_gram, spans
 
+_PATIENCE = 3  # measuring steps
 Sums = dict[Layer, list[Tensor]]  # one for each of a layer's factors, as `add_gram` leaves them
 
 
@@ -22,6 +24,7 @@ class Capture(taps.Listener):
     def __init__(self, current_layers: Callable[[], list[Layer]]) -> None:
         super().__init__()
         self._current_layers = weakref.WeakMethod(current_layers)
+        self._silent_steps: Counter[Layer] = Counter()
         self.clear()
 
     def clear(self) -> None:
@@ -34,6 +37,23 @@ class Capture(taps.Listener):
         return {
             layer: own for layer, own in (self._returned | self._accumulated).items() if layer.weight.grad is not None
         }
+
+    def unmeasured(self, layers: list[Layer], of_all_ranks: Sums) -> list[Layer]:
+        """At a measuring step, the layers whose hooks have just been silent for too long beside their gradients."""
+        heard, found = self.sums(), []
+        for layer in layers:
+            if layer in heard:
+                self._silent_steps[layer] = 0
+            elif (grad := layer.weight.grad) is not None:
+                self._silent_steps[layer] += 1
+                if self._silent_steps[layer] != _PATIENCE:
+                    continue
+                # An idle expert's gradient is zero, or has come from another rank.
+                if grad.any() and not any(total.any() for total in of_all_ranks.get(layer, ())):
+                    found.append(layer)
+                else:
+                    self._silent_steps[layer] = 0
+        return found
 
     def site_for(self, layer: Layer, x: Tensor, output: Any) -> taps.Site | None:
         if own_weight(layer.module) is not layer.weight and (current := self._current_layers()):

@@ -1,5 +1,6 @@
 """KFAC: its settings, and the order of a step."""
 
+import reprlib
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -30,6 +31,15 @@ from fastopt.second_order.model import listed_layers
 
 _UPDATES = "updates"  # in a checkpoint's first group
 _WITHOUT_SHARDS = "Use DDP, or fastopt.AdamW under FSDP"
+_NOT_INVERTED = (
+    "The factors of layer {!r} could not be inverted, so it keeps its previous inverses, or AdamW's step. Raise the "
+    "damping."
+)
+_UNMEASURED = (
+    "KFAC sees gradients but no curvature for the layers {}, so they keep their old factors, or AdamW's step. Their "
+    "forward hooks do not run, as when a CUDA graph replays the passes. Call the layers themselves, outside any graph, "
+    "or name them in skip_layers."
+)
 
 
 @documented
@@ -263,7 +273,7 @@ class KFAC(Optimizer):
         places = {id(param): place for place, param in reversed(list(enumerate(params)))}
         layers = {layer: places[id(layer.weight)] for layer in self._follow_model() if layer.weight.requires_grad}
         with torch.no_grad(), full_precision(*{param.device for param in params}):
-            entries, failed = self._refreshed({layer: self.param_groups[groups[at]] for layer, at in layers.items()})
+            entries, notes = self._refreshed({layer: self.param_groups[groups[at]] for layer, at in layers.items()})
             grads, preconditioners = [param.grad for param in params], {}
             directions: list[Tensor | None] = [None] * len(params)
             for layer, place in layers.items():
@@ -285,15 +295,11 @@ class KFAC(Optimizer):
         self._updates += 1
         self._listener.clear()
         self._schedule_capture()
-        for layer in failed:
-            warnings.warn(
-                f"The factors of layer {layer.name!r} could not be inverted, so it keeps its previous inverses, or "
-                "AdamW's step. Raise the damping.",
-                stacklevel=2,
-            )
+        for note in notes:
+            warnings.warn(note, stacklevel=2)
 
-    def _refreshed(self, groups: dict[Layer, Group]) -> tuple[dict[Layer, factors.Entries], list[Layer]]:
-        """This update's new entries of the state, which it leaves as it is, and the layers that failed to invert."""
+    def _refreshed(self, groups: dict[Layer, Group]) -> tuple[dict[Layer, factors.Entries], list[str]]:
+        """This update's new entries of the state, which it leaves as it is, and its warnings."""
         captures, inverts = (self._updates % each == 0 for each in (self.curvature_interval, self.inverse_interval))
         due = [
             each
@@ -303,6 +309,7 @@ class KFAC(Optimizer):
         if not all(self.state.get(layer.weight) for layer in due):
             self._follow_swapped_parameters()
         entries = {layer: factors.fitted(layer, self.state.get(layer.weight, {})) for layer in due}
+        notes = []
         if captures:
             sums = self._listener.sums()
             if self._ranks.averages:  # in copies, so that a step can be tried again
@@ -311,10 +318,13 @@ class KFAC(Optimizer):
                     for layer in due
                 }
                 self._ranks.add_up([total for own in sums.values() for total in own])
+            if unmeasured := self._listener.unmeasured(due, sums):
+                notes.append(_UNMEASURED.format(reprlib.repr([layer.name for layer in unmeasured])))
             for layer in filter(sums.__contains__, due):
                 factors.blend(layer, entries[layer], sums[layer], float(groups[layer]["factor_decay"]))
         dampings = {layer: float(group["damping"]) for layer, group in groups.items()}
-        return entries, factors.invert(entries, dampings, self._ranks) if inverts else []
+        failed = factors.invert(entries, dampings, self._ranks) if inverts else []
+        return entries, notes + [_NOT_INVERTED.format(layer.name) for layer in failed]
 
     def _products_of(self, layer: Layer, state: dict[str, Any]) -> Products:
         if layer not in self._products or not self._products[layer].are_of(state):

@@ -156,12 +156,14 @@ class Merger(Optimizer):
                 "with None where there is none."
             )
         given, managed = tasks.given(listed), self._listing()[0]
+        self._refuse_capture(managed)
         roots = passes.roots_of(losses, given)
         if given and not roots and not self._replicas.averages:  # a rank with no data must still join the merge
             raise RuntimeError("None of the losses requires a gradient. Compute them outside torch.no_grad().")
         for param in managed:
             checks.not_flattened(self._name, param)
         graph, scale = autograd.survey(roots.values()), None
+        passes.allow_one_replay_each(list(roots.values()), graph)
         if self._weighting.reduction == "mean":
             passes.check_heads_are_told_apart(losses, list(roots.values()), graph)
         if self.scaler is not None and self.scaler.is_enabled():

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastopt.compat import autograd
+from fastopt.compat import autograd, hooks
 from fastopt.core.gradients import SetAside
 from fastopt.multi_task import sparse
+
+_REPLAYED = "fastopt.replayed"  # in a node's metadata
 
 
 def roots_of(losses: Any, given: dict[int, Tensor]) -> dict[int, Any]:
@@ -40,6 +42,19 @@ def check_heads_are_told_apart(losses: Any, roots: Sequence[Any], whole: autogra
                 'reduction="mean" must know which tasks reach each parameter, which torch.compile hides when one '
                 'region computes several heads. Compile the trunk and each head separately, or use reduction="sum".'
             )
+
+
+def allow_one_replay_each(roots: Sequence[Any], whole: autograd.Survey) -> None:
+    """A captured backward pass reuses its activations' memory, so a second replay would read what the first wrote."""
+    reached = [node for root in roots for node in autograd.survey([root]).graphed] if whole.graphed else []
+    if len(set(reached)) < len(reached) or any(_REPLAYED in node.metadata for node in reached):
+        raise RuntimeError(
+            "A module from torch.cuda.make_graphed_callables allows one backward pass for each forward pass, and "
+            "several tasks reach it. Leave the modules that tasks share out of the CUDA graph, or give each task a "
+            "forward pass and a call of backward() of its own."
+        )
+    for node in reached:
+        node.metadata[_REPLAYED] = True
 
 
 class Passes(ExitStack):
@@ -91,4 +106,10 @@ class Passes(ExitStack):
             # Also after `autograd.grad`: a custom function may have run a backward pass of its own.
             if (grad := leaf.grad) is not None:
                 found[leaf], leaf.grad = sparse.plus(grad, found[leaf]) if leaf in found else grad, None
+        self._copy_if_reusable(found)
         return found
+
+    def _copy_if_reusable(self, grads: dict[Tensor, Tensor]) -> None:
+        """PyTorch's own nodes return new memory. A custom one or a hook may return a buffer that it writes again."""
+        for leaf in grads if self._graph.custom else filter(hooks.may_replace_gradient, grads):
+            grads[leaf] = grads[leaf].clone()

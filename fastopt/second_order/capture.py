@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
 
 from fastopt.compat import autograd, grad_scaler
 from fastopt.compat.precision import full_precision
@@ -28,6 +29,10 @@ _UNCERTAIN = (
 _ACCUMULATED = (
     "Several backward passes were summed in .grad, but the curvature is of the last one's loss alone, which must be an "
     "undivided mean. Add the losses first, or accumulate with acc_steps and step(closure)."
+)
+_GRAPHED = (
+    "A module from torch.cuda.make_graphed_callables allows one backward pass for each forward pass, and this "
+    'curvature needs several. Leave it out of the CUDA graph, or use curv_type="Cov".'
 )
 
 
@@ -196,6 +201,9 @@ class Recorder(taps.Listener):
         """Sum the curvature over backward passes, each a gradient for `output` and the samples' weights."""
         self._tallies = {}
         survey = autograd.survey([output])
+        behind_graphs = autograd.survey(GradientEdge(node, 0) for node in survey.graphed)
+        if any(leaf is self.anchor for leaf in behind_graphs.leaves):
+            raise RuntimeError(_GRAPHED)
         leaves = [*survey.leaves, *self._model.parameters()]
         scale = grad_scaler.scale_of(self.scaler)
         try:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fastopt.compat import autograd, ddp, modules
 from fastopt.compat.dynamo import is_exporting, never_compiled
+from fastopt.kernels import cuda
 from fastopt.second_order import layers
 
 
@@ -111,6 +112,8 @@ class _Hook:
 
     def __call__(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> Any:
         listener = self.listener()
+        if listener is not None and not torch.compiler.is_compiling() and torch.is_grad_enabled():
+            _refuse_capture(module)  # on every step, since a graph also serves those that measure
         if listener is None or not listener.active or torch.jit.is_tracing() or is_exporting():
             return None
         if not torch.is_grad_enabled() and (torch.compiler.is_compiling() or not autograd.is_inside_a_function()):
@@ -135,6 +138,8 @@ class _Tap(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple:  # type: ignore[override]
         listener = ctx.site.listener()
+        if listener is not None:
+            _refuse_capture(ctx.site.layer.module)
         return grad if listener is None or grad is None else listener.hear(ctx.site, ctx, grad), None, None, None
 
 
@@ -152,6 +157,14 @@ class _Derivative(torch.autograd.Function):
         if listener is not None and autograd.fate_of_gradient(ctx.site.param) == "accumulated":
             listener.note_derivative(ctx.site)
         return grad, None, None
+
+
+def _refuse_capture(module: nn.Module) -> None:
+    if cuda.is_in_a_capture() and any(param.requires_grad for param in module.parameters()):
+        raise RuntimeError(
+            "KFAC and SecondOrderOptimizer measure curvature in hooks on the model's layers, which a replay would not "
+            "run. Keep the forward and backward passes of training outside the CUDA graph, or use fastopt.AdamW."
+        )
 
 
 def _remove(handles: list[Any]) -> None:

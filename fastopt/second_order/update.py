@@ -65,7 +65,8 @@ class Update:
             stages, chain = backends.module(batch.backend, "chain"), self._chain_for(batch)
             stages.final_stage(batch, chain, stages.raw_stage(batch, chain))
 
-        plan.try_kernels(backend, launches)
+        norms = [(c.raw_lars, c.lars, c.target_norm > 0) for c in self._chain.configs]
+        plan.try_kernels(backend, launches, (norms, self._chain.kl_clip is None))
 
     def _chain_for(self, batch: Batch) -> Chain:
         return self._chain._replace(configs=with_rates_on(batch.device, [*self._chain.configs]))
