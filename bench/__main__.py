@@ -1,4 +1,4 @@
-"""Check the kernels against the reference, time every optimizer beside its peers, and save the results."""
+"""Check the kernels against the reference, time each optimizer beside its peers on one model, and save the results."""
 
 import argparse
 import importlib.metadata
@@ -17,7 +17,8 @@ import pytest
 import torch
 
 import fastopt
-from bench import first_step, publish, report, standin, targets, timing, workloads
+from bench import digests, first_step, publish, report, standin, targets, timing, workloads
+from fastopt.core import backends
 
 SUITES = ["step", "host", "8-bit", "size", "merge", "sparse", "tasks", "curvature", "training", "memory"]
 GPU_SECONDS = 420
@@ -37,11 +38,13 @@ PACKAGES = (
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=SUITES, help="run and replace only these suites' results")
-    parser.add_argument("--tune", action="store_true", help="sweep chunk size and warps, and print the best")
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--all", action="store_true", help="run every suite, and time the first steps' compilation")
+    choice.add_argument("--only", nargs="+", choices=SUITES, help="run and replace only these suites' results")
+    choice.add_argument("--tune", action="store_true", help="sweep chunk size and warps, and print the best")
     parser.add_argument("--quick", action="store_true", help="use tiny tensors, to exercise the benchmark itself")
     parser.add_argument("--seconds", type=float, help=f"start no contender after this (on a GPU: {GPU_SECONDS})")
-    parser.add_argument("--json", type=Path, help="where to save the results (default: results/DEVICE.json)")
+    parser.add_argument("--json", type=Path, help="where to save the results (default: a file in results/)")
     parser.add_argument("--publish", type=Path, metavar="JSON", help="only write saved results into the docs")
     return parser.parse_args()
 
@@ -66,12 +69,25 @@ def _machine(device: torch.device, quick: bool) -> dict:
     }
 
 
-def _summary(results: report.Results, suites: list[str]) -> str:
+def _overview(results: report.Results) -> list[str]:
+    tables = [digests.overview(results), digests.curvature_steps(results)]
+    notes = (f"{each['algorithm']}, {each['name']}: {each['note']}" for each in results["records"] if "note" in each)
+    return [report.machine(results), *tables, "\n".join(notes), "`python -m bench --all` runs every suite."]
+
+
+def _details(results: report.Results, suites: list[str]) -> list[str]:
     sections = [report.first_steps(results)] if "first_step" in results else []
     sections += [targets.verdicts(results), report.losses(results), report.machine(results)]
     sections.append(report.costs(results, [suite for suite in suites if suite != "size" or len(suites) == 1]))
     if suites == ["tune"]:
         sections.append(f"{report.best_tunings(results)}\n\nThe constants are in kernels/tuning.py.")
+    return sections
+
+
+def _summary(results: report.Results, suites: list[str]) -> str:
+    sections = _overview(results) if suites == [workloads.OVERVIEW] else _details(results, suites)
+    if left_out := report.left_out(results):
+        sections.append(f"Time ran out, and these contenders were left out: {left_out}.")
     if not report.on_gpu(results):
         sections.append(
             "There is no GPU here. Times are the CPU's, and launches are counts. Where kernels have a time, their\n"
@@ -86,19 +102,20 @@ def main() -> int:
         return publish.publish(json.loads(arguments.publish.read_text()))
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     has_triton = importlib.util.find_spec("triton") is not None
-    suites = ["tune"] if arguments.tune else arguments.only or SUITES
-    whole = not (arguments.tune or arguments.only or arguments.quick)
-    if whole and subprocess.run([sys.executable, "-m", "fastopt"]).returncode:
+    suites = ["tune"] if arguments.tune else SUITES if arguments.all else arguments.only or [workloads.OVERVIEW]
+    checks_first = not (arguments.tune or arguments.only or arguments.quick)
+    if checks_first and subprocess.run([sys.executable, "-m", "fastopt"]).returncode:
         print("The kernels' check failed, so nothing was timed.")
         return 1
     if device.type == "cpu" and has_triton:
         standin.install()
     results = {"machine": _machine(device, arguments.quick)}
-    if whole and has_triton:
+    has_kernels = has_triton if device.type == "cpu" else backends.choose("auto", device).package == backends.KERNELS
+    if checks_first and arguments.all and has_kernels:
         print("\nTiming the first steps' compilation", flush=True)
         results["first_step"] = first_step.measure()
 
-    path = arguments.json or Path("results", f"{'tune' if arguments.tune else device.type}.json")
+    path = arguments.json or Path("results", f"{device.type if arguments.all or arguments.only else suites[0]}.json")
     earlier = json.loads(path.read_text()) if arguments.only and path.exists() else {}
     kept = []
     if all(earlier.get("machine", {}).get(key) == results["machine"][key] for key in ("name", "versions", "quick")):

@@ -3,6 +3,7 @@
 import importlib
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from fastopt.first_order import registry
 
 KERNELS, REFERENCE, YARDSTICK = "fastopt kernels", "fastopt reference", "torch.optim fused"
 REPLAYED = ", graph replay"
+ITS_PYTHON = ", Python only"
+LEFT_OUT = "left out, as the run's time was up"
 ALGORITHMS = {"LAMB" if cls is fastopt.Lamb else cls.__name__: cls for cls in registry.by_algorithm().values()}
 BYTES_PER_ELEMENT = {  # at float32 and at bf16 with its remainder; RangerLars's is the mean of five steps
     "AdamW": (28, 26),
@@ -37,6 +40,7 @@ class Runner(NamedTuple):
     prepare: Callable[[], object] | None = None  # before each run, and not timed
     warm: bool = False  # whether another contender's warm-up has served it too
     optimizer: Any = None  # whose memory is to be measured
+    context: Callable[[], AbstractContextManager] = nullcontext  # around each turn, and not timed
 
 
 @dataclass
@@ -48,6 +52,7 @@ class Contender:
     bytes_moved: float | None = None
     turns: int | None = None  # fewer than its workload's, where one takes long
     visible: bool = True  # False where it launches kernels that cannot be counted from Python
+    brief: bool = False  # one timed call, and no counts
 
 
 @dataclass
@@ -62,6 +67,11 @@ class Workload:
     counted: bool = True
     late: bool = False  # slow to compile, and so run after all others
     facts: dict[str, Any] = field(default_factory=dict)
+
+
+def reference(algorithm: str, build: Callable[[Any], Runner], device: torch.device) -> Contender:
+    """On a GPU it is thousands of launches a step, and only there to show what the kernels save."""
+    return Contender(algorithm, REFERENCE, build, brief=device.type == "cuda")
 
 
 def new_parameters(shapes: models.Shapes, device: torch.device, dtype=torch.float32) -> list[nn.Parameter]:

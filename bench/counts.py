@@ -1,7 +1,8 @@
 """Costs that can be counted on any device: launches, waits and memory. None of them is a time."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from unittest import mock
 
@@ -54,28 +55,38 @@ class _Operations(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def count(call: Callable[[], object], execute: bool = True) -> Counts:
-    """What a call issues. Without `execute`, Triton kernels are counted and not run."""
-    from fastopt.kernels import runtime
+@contextmanager
+def seeing_launches(report: Callable[[str], object], around: Callable = nullcontext) -> Iterator[None]:
+    """Report the name of each kernel that runs, and run it in a context. One that is only being built is left out."""
+    try:
+        from fastopt.kernels import runtime
+    except ImportError:  # without Triton there are none
+        yield
+        return
+    launch = runtime.Launch.__call__
 
-    counts, launch, tolist = Counts(), runtime.Launch.__call__, torch.Tensor.tolist
+    def seen(own, *arguments):
+        if not runtime.rehearsal.is_on and own.kernel.__name__ != "_probe":
+            report(own.kernel.__name__)
+        with around():
+            launch(own, *arguments)
+
+    with mock.patch.object(runtime.Launch, "__call__", seen):
+        yield
+
+
+def count(call: Callable[[], object]) -> Counts:
+    """What a call issues."""
+    counts, tolist = Counts(), torch.Tensor.tolist
     operations = _Operations(counts)
-
-    def counted_launch(own, *arguments):
-        counts.kernels.append(own.kernel.__name__)
-        if execute:
-            with mock.patch.object(operations, "paused", True):  # the interpreter copies its arguments
-                launch(own, *arguments)
 
     def counted_tolist(tensor):
         counts.reads += 1
         return tolist(tensor)
 
-    with (
-        mock.patch.object(runtime.Launch, "__call__", counted_launch),
-        mock.patch.object(torch.Tensor, "tolist", counted_tolist),
-        operations,
-    ):
+    # The interpreter copies a kernel's arguments, which a GPU does not.
+    kernels = seeing_launches(counts.kernels.append, lambda: mock.patch.object(operations, "paused", True))
+    with kernels, mock.patch.object(torch.Tensor, "tolist", counted_tolist), operations:
         call()
     return counts
 

@@ -24,13 +24,15 @@ def _races(results: Results, records: list[Record]) -> list[dict[str, str]]:
     rows, unit = [], _unit(results)
     for (workload, algorithm), group in _grouped(records, "workload", "algorithm").items():
         named = {record["name"]: record for record in group}
-        ours = named.get(KERNELS if on_gpu(results) else REFERENCE, {})
+        ours = named[KERNELS] if "ms" in named.get(KERNELS, {}) else named.get(REFERENCE, {})
         peers = [
             each for name, each in named.items() if "fastopt" not in name and REPLAYED not in name and "ms" in each
         ]
         peer = min(peers, key=lambda record: record["ms"], default={})
         if "ms" in ours:
             row = {"workload": workload, "optimizer": algorithm, f"fastopt, {unit}": figure(ours["ms"])}
+            if ours["name"] == KERNELS:
+                row["its reference, ms"] = figure(named.get(REFERENCE, {}).get("ms"))
             row |= {"fastest peer": peer.get("name", "none"), f"peer, {unit}": figure(peer.get("ms"))}
             row |= {"fastopt, extra MB": megabytes(ours), "peer, extra MB": megabytes(peer)}
             row["of copy bandwidth"] = share_of_bandwidth(results, named.get(KERNELS + REPLAYED, ours))
@@ -46,6 +48,11 @@ def _table(rows: list[dict[str, str]], without: tuple[str, ...] = ()) -> str:
 def headline(results: Results) -> str:
     rows = _races(results, find(results, "step", workload="ResNet-50, float32"))
     return _table(rows, without=("workload", "fastopt, extra MB", "peer, extra MB"))
+
+
+def overview(results: Results) -> str:
+    records = find(results, "step") + find(results, "merge")
+    return _table(_races(results, records), without=("fastopt, extra MB", "peer, extra MB"))
 
 
 def steps(results: Results) -> str:

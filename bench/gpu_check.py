@@ -20,6 +20,7 @@ from bench import report, targets
 
 ROOT = Path(__file__).parent.parent
 TOTAL_SECONDS = 560
+SUITES = ["step", "host", "merge", "8-bit", "size"]  # those of the kernels, the most telling first
 GRACE_SECONDS = 10  # between interrupting a stage, which lets it write its results, and killing it
 
 
@@ -39,9 +40,10 @@ def _stages(folder: Path, quick: bool) -> dict[str, tuple[list, Path, float]]:
     others = [
         f"tests/{name}" for name in ("first_order", "multi_task", "kfac", "second_order", "released", "test_cost.py")
     ]
+    on_cuda = [f"tests/test_{name}.py" for name in ("gpu", "graphs", "building")]
     return {
-        "GPU tests": tests("gpu.xml", 130, "tests/test_gpu.py", "tests/stacks/test_gpus.py"),
-        "benchmark": bench("bench.json", 190, "--only", "step", "host", "8-bit", "merge", "size"),
+        "GPU tests": tests("gpu.xml", 130, *on_cuda, "tests/stacks/test_gpus.py"),
+        "benchmark": bench("bench.json", 190, "--only", *SUITES),
         "tuning sweep": bench("tune.json", 100, "--tune"),
         "kernel tests": tests("kernels.xml", TOTAL_SECONDS, *others, "-m", "kernel", "-k", "not two_billion"),
     }
@@ -49,8 +51,12 @@ def _stages(folder: Path, quick: bool) -> dict[str, tuple[list, Path, float]]:
 
 def _outcome(status: int, path: Path) -> dict:
     verdict = {0: "passed", 124: "ran out of time", 137: "ran out of time", -9: "ran out of time"}.get(status, "failed")
-    if path.suffix != ".xml" or not path.exists():
-        return {"outcome": verdict}
+    if not path.exists():
+        return {"outcome": f"{verdict}, with no results"}
+    if path.suffix == ".json":
+        left_out = report.left_out(json.loads(path.read_text()))
+        verdict = "ran out of time" if left_out and verdict == "passed" else verdict
+        return {"outcome": f"{verdict}: left out {left_out}" if left_out else verdict}
     cases = [case for case in ElementTree.parse(path).iter("testcase") if case.get("name")]
     failures = {
         f"{case.get('classname')}::{case.get('name')}": fault.get("message")
@@ -90,9 +96,9 @@ def main() -> int:
                 results["machine"] = results["machine"] if results["records"] else measured["machine"]
                 results["records"] += measured["records"]
             report.save(results, path)
-    print(
-        "", targets.verdicts(results), report.best_tunings(results), report.checks(results), f"Saved {path}", sep="\n\n"
-    )
+    others = f"The benchmark here covers only the suites {', '.join(SUITES)}. `python -m bench --all` has the rest."
+    sections = [targets.verdicts(results), report.best_tunings(results), report.checks(results), others]
+    print("", *sections, f"Saved {path}", sep="\n\n")
     return int(
         any(check["outcome"].startswith("failed") or check.get("failures") for check in results["checks"].values())
     )

@@ -20,6 +20,7 @@ from bench.contenders import (
     image_batch,
     load,
     new_parameters,
+    reference,
 )
 
 
@@ -39,7 +40,9 @@ def merging(algorithm: str, name: str, unreached: float = 0.0) -> Callable[[Any]
         draw = random.Random(0)
 
         def loss(task: int) -> torch.Tensor:
-            return _Given.apply([None if draw.random() < unreached else grads[task] for _, grads in pairs], *params)
+            return GivenGradients.apply(
+                [None if draw.random() < unreached else grads[task] for _, grads in pairs], *params
+            )
 
         def prepare() -> None:
             method.zero_grad()
@@ -50,7 +53,7 @@ def merging(algorithm: str, name: str, unreached: float = 0.0) -> Callable[[Any]
     return build
 
 
-class _Given(torch.autograd.Function):
+class GivenGradients(torch.autograd.Function):
     """A loss whose gradients are already at hand."""
 
     @staticmethod
@@ -74,12 +77,12 @@ def torchjd(name: str, pairs: list[tuple[nn.Parameter, list]]) -> Runner:
     return Runner(lambda: jac_to_grad(params, aggregator), prepare)
 
 
-def merges(device: torch.device, shapes: models.Shapes) -> Iterator[Workload]:
-    for tasks in (2, 4, 8):
+def merges(device: torch.device, shapes: models.Shapes, task_counts: tuple[int, ...]) -> Iterator[Workload]:
+    for tasks in task_counts:
         moved, contenders = (8 * tasks + 4) * elements(shapes), []
         for algorithm in ("MetaBalance", "GradVac", "UPGrad"):
             contenders.append(Contender(algorithm, KERNELS, merging(algorithm, KERNELS), device.type == "cuda", moved))
-            contenders.append(Contender(algorithm, REFERENCE, merging(algorithm, REFERENCE)))
+            contenders.append(reference(algorithm, merging(algorithm, REFERENCE), device))
         contenders += [Contender(name, "TorchJD", functools.partial(torchjd, name)) for name in ("GradVac", "UPGrad")]
         tensors = functools.partial(task_gradients, shapes, tasks, device)
         yield Workload("merge", f"ResNet-50, {tasks} tasks", tensors, contenders, passes=3)

@@ -1,10 +1,11 @@
 """Tables made from a run's results. They are Markdown, which suits both a terminal and the docs."""
 
 import json
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from bench.contenders import KERNELS, REFERENCE, REPLAYED
+from bench.contenders import ITS_PYTHON, KERNELS, LEFT_OUT, REFERENCE, REPLAYED
 
 Results = dict[str, Any]
 NOT_MEASURED = "This run did not measure it."
@@ -96,7 +97,7 @@ def losses(results: Results) -> str:
     for suite in ("step", "host", "8-bit", "size", "merge", "curvature"):
         races: dict[tuple, list[dict[str, Any]]] = {}
         for record in find(results, suite):
-            if "ms" in record:
+            if "ms" in record and not record["name"].endswith(ITS_PYTHON):  # which takes no step
                 key = (record["workload"], record["algorithm"], record["name"].endswith(REPLAYED))
                 races.setdefault(key, []).append(record)
         for (workload, algorithm, _), records in races.items():
@@ -105,6 +106,13 @@ def losses(results: Results) -> str:
             if ours and best["ms"] < min(ours):
                 rows.append([suite, workload, algorithm, best["name"], f"{min(ours) / best['ms']:.2f}"])
     return table(["suite", "workload", "algorithm", "faster peer", "fastopt's time over its"], rows) if rows else ""
+
+
+def left_out(results: Results) -> str:
+    """The contenders for which there was no time, by suite."""
+    everyone = Counter(record["suite"] for record in results["records"])
+    missing = Counter(record["suite"] for record in results["records"] if record.get("note") == LEFT_OUT)
+    return ", ".join(f"{count} of {everyone[suite]} in {suite}" for suite, count in missing.items())
 
 
 def checks(results: Results) -> str:

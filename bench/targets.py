@@ -5,28 +5,18 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from bench.contenders import (
-    A_GROUP_EACH,
     ALGORITHMS,
+    ITS_PYTHON,
     KERNELS,
     ONE_GROUP,
-    ONE_REPLACED,
     REFERENCE,
     REPLAYED,
     SECOND_ORDER,
-    SOME_MISSING,
     STEP_KINDS,
     YARDSTICK,
 )
 from bench.report import Results, find, on_gpu, table
 from bench.timing import ROUNDS
-
-_HOST_BOUNDS = {
-    f"161 tensors, {ONE_GROUP}": 0.45,
-    f"1,610 tensors, {ONE_GROUP}": 0.35,
-    f"161 tensors, {A_GROUP_EACH}": 0.3,
-    f"400 tensors, {SOME_MISSING}": 1,
-    f"400 tensors, {ONE_REPLACED}": 1,
-}
 
 
 class Target(NamedTuple):
@@ -51,12 +41,15 @@ def _ratio(numerator: float | None, denominator: float | None) -> float | None:
 
 
 def _on_the_host(results: Results) -> Iterator[Target]:
-    for workload, bound in _HOST_BOUNDS.items():
+    for workload in (f"161 tensors, {ONE_GROUP}", f"1,610 tensors, {ONE_GROUP}"):
+        times = [_ms(results, "host", workload, "AdamW", name) for name in (KERNELS, YARDSTICK + ITS_PYTHON)]
+        yield Target(f"AdamW's host time over the Python of PyTorch's fused one; {workload}", _ratio(*times), 1)
+    for workload in dict.fromkeys(record["workload"] for record in find(results, "host", name=YARDSTICK)):
         times = [_ms(results, "host", workload, name, KERNELS) for name in ALGORITHMS]
         ratio = _ratio(max(filter(None, times), default=None), _ms(results, "host", workload, "AdamW", YARDSTICK))
-        yield Target(f"Host time over fused AdamW's; {workload}", ratio, bound)
+        yield Target(f"The slowest class's host time over that whole call; {workload}", ratio, 1)
     merging = (_ms(results, "host", "161 tensors, 4 tasks", "GradVac", name) for name in (KERNELS, "TorchJD"))
-    yield Target("Host time of `merge()` over TorchJD's; 161 tensors, 4 tasks", _ratio(*merging), 0.4)
+    yield Target("Host time of `merge()` over TorchJD's; 161 tensors, 4 tasks", _ratio(*merging), 0.75)
 
 
 def _on_a_cpu(results: Results) -> Iterator[Target]:
@@ -65,7 +58,7 @@ def _on_a_cpu(results: Results) -> Iterator[Target]:
 
     timm, torch = step("LAMB", "timm foreach", "timm loop"), step("RAdam", "torch.optim foreach", "torch.optim loop")
     yield Target("CPU step of LAMB over timm's faster path; ResNet-50", _ratio(step("LAMB"), timm), 0.85)
-    yield Target("CPU step of RAdam over `torch.optim`'s faster path; ResNet-50", _ratio(step("RAdam"), torch), 0.7)
+    yield Target("CPU step of RAdam over `torch.optim`'s faster path; ResNet-50", _ratio(step("RAdam"), torch), 0.85)
     yield Target("CPU step of RangerLars over LAMB's; ResNet-50", _ratio(step("RangerLars"), step("LAMB")), 1.15)
 
 

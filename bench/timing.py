@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from bench import counts
-from bench.contenders import REPLAYED, Contender, Runner, Workload
+from bench.contenders import LEFT_OUT, REPLAYED, Contender, Runner, Workload
 
 ROUNDS = 5  # a contender's turns fall into this many rounds, whose medians show whether a figure repeats
 
@@ -66,6 +66,7 @@ class _Entry:
     runner: Runner | None = None
     wall: list[float] = field(default_factory=list)
     turns: list[list[float]] = field(default_factory=list)  # seconds by the clock
+    has_had_a_turn: bool = False  # an interrupt may cut its first one short
 
 
 class Session:
@@ -77,18 +78,19 @@ class Session:
         """`save` gets all records after each workload, so that a run which is cut short loses little."""
         self.save = save
         self.workloads, self.clock, self.deadline = workloads, Clock(device), deadline
-        self.records: list[dict[str, Any]] = []
+        self._records = {id(c): _heading(w, c) | {"note": LEFT_OUT} for w in workloads for c in w.contenders}
         self._current: Workload | None = None
         self._entries: dict[int, _Entry] = {}
         self._tensors = None
 
+    @property
+    def records(self) -> list[dict[str, Any]]:
+        """One for each contender, even if the run has not come to it."""
+        return list(self._records.values())
+
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         turns = [
-            (self, w, c)
-            for w in self.workloads
-            for n in range(w.passes)
-            for c in w.contenders
-            if n < (c.turns or w.passes)
+            (self, w, c) for w in self.workloads for n in range(w.passes) for c in w.contenders if n < _turns(w, c)
         ]
         names = [f"{workload.name}-{each.algorithm}-{each.name}" for _, workload, each in turns]
         metafunc.parametrize(("session", "workload", "contender"), turns, ids=names)
@@ -105,32 +107,35 @@ class Session:
             )
             self._current, self._tensors = workload, workload.tensors() if time.monotonic() < self.deadline else None
         first = id(contender) not in self._entries
-        names = {"suite": workload.suite, "workload": workload.name, "algorithm": contender.algorithm}
-        entry = self._entries.setdefault(id(contender), _Entry(names | {"name": contender.name} | workload.facts))
+        entry = self._entries.setdefault(id(contender), _Entry(_heading(workload, contender)))
         try:
             if first:
                 self._warm_up(entry, workload, contender)
             if entry.runner is not None:
-                self._time(benchmark, entry, workload)
+                self._time(benchmark, entry, workload, contender)
+            if len(entry.turns) == _turns(workload, contender):
+                entry.runner = None  # which frees its state
         except Exception as error:  # a peer may fail in any way, which must not end the run
             missing = isinstance(error, ImportError | TimeoutError) or 'backend="triton" cannot run' in str(error)
             problem = f"{error.name} is not installed" if isinstance(error, ModuleNotFoundError) else str(error)
             verdict = "" if missing else f"failed: {type(error).__name__}: "
             entry.record["note"] = verdict + problem.split("\n")[0][:90]
-            entry.runner = None
+            entry.runner, entry.turns = None, []
+        entry.has_had_a_turn = True
 
     def _warm_up(self, entry: _Entry, workload: Workload, contender: Contender) -> None:
         if time.monotonic() > self.deadline:
-            raise TimeoutError("left out, as the run's time was up")
+            raise TimeoutError(LEFT_OUT)
         runner = contender.build(self._tensors)
         prepare = runner.prepare or (lambda: None)
         if not runner.warm:
             prepare()
             runner.run()
-        if workload.counted and "compiled" not in contender.name and REPLAYED not in contender.name:
+        is_counted = workload.counted and not contender.brief
+        if is_counted and "compiled" not in contender.name and REPLAYED not in contender.name:
             prepare()
             entry.record["peak_bytes"] = self.clock.peak_bytes(runner.run)
-        if workload.counted and contender.visible:
+        if is_counted and contender.visible:
             prepare()
             entry.record["launches"] = counts.count(runner.run).launches
         if runner.optimizer is not None and "parameters" in workload.facts:
@@ -138,9 +143,9 @@ class Session:
         if contender.timed:
             entry.runner, entry.record["bytes_moved"] = runner, contender.bytes_moved
 
-    def _time(self, benchmark: Any, entry: _Entry, workload: Workload) -> None:
+    def _time(self, benchmark: Any, entry: _Entry, workload: Workload, contender: Contender) -> None:
         run, prepare = entry.runner.run, entry.runner.prepare
-        calls = 1 if prepare else workload.burst
+        calls, rounds = 1 if prepare or contender.brief else workload.burst, 1 if contender.brief else workload.rounds
 
         def setup() -> None:
             if prepare:
@@ -148,21 +153,32 @@ class Session:
             self.clock.wait()
 
         clocked: list[float] = []
-        benchmark.pedantic(lambda: clocked.append(self.clock.burst(run, calls)), setup=setup, rounds=workload.rounds)
+        with entry.runner.context():
+            benchmark.pedantic(lambda: clocked.append(self.clock.burst(run, calls)), setup=setup, rounds=rounds)
         entry.turns.append(clocked)
         entry.wall += [seconds / calls for seconds in benchmark.stats.stats.data]
 
     def _close(self) -> None:
-        for entry in self._entries.values():
-            if entry.runner is not None and entry.turns:
+        for contender, entry in self._entries.items():
+            if entry.turns:
                 length = -(-len(entry.turns) // ROUNDS)
                 rounds = [entry.turns[first : first + length] for first in range(0, len(entry.turns), length)]
                 entry.record["wall_ms"], entry.record["ms"] = _median_ms([entry.wall]), _median_ms(entry.turns)
                 entry.record["ms_by_round"] = list(map(_median_ms, rounds))
-            self.records.append({key: value for key, value in entry.record.items() if value is not None})
+            if entry.has_had_a_turn:
+                self._records[contender] = {key: value for key, value in entry.record.items() if value is not None}
         self._current, self._entries, self._tensors = None, {}, None
         self.save(self.records)
         gc.collect()
+
+
+def _heading(workload: Workload, contender: Contender) -> dict[str, Any]:
+    names = {"suite": workload.suite, "workload": workload.name, "algorithm": contender.algorithm}
+    return names | {"name": contender.name} | workload.facts
+
+
+def _turns(workload: Workload, contender: Contender) -> int:
+    return 1 if contender.brief else min(contender.turns or workload.passes, workload.passes)
 
 
 def _median_ms(turns: list[list[float]]) -> float:

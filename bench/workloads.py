@@ -6,6 +6,7 @@ import math
 import random
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -15,6 +16,7 @@ from bench.contenders import (
     A_GROUP_EACH,
     ALGORITHMS,
     BYTES_PER_ELEMENT,
+    ITS_PYTHON,
     KERNELS,
     ONE_GROUP,
     ONE_REPLACED,
@@ -29,9 +31,12 @@ from bench.contenders import (
     elements,
     load,
     new_parameters,
+    reference,
 )
 from bench.merges import merges, merging, sparse_merges, task_gradients, task_memory, torchjd
 from bench.training import small_network_steps, training_memory, training_steps
+
+OVERVIEW = "overview"  # a workload or a few from each of three suites
 
 
 def _warmed_up(cls: Any, params: list[nn.Parameter], change: str = ONE_GROUP, **options) -> torch.optim.Optimizer:
@@ -91,6 +96,15 @@ def changing(cls: Any, change: str, **options) -> Callable[[Any], Runner]:
     return build
 
 
+def _python_of_fused_adamw(change: str) -> Callable[[Any], Runner]:
+    """Without its two list operations, whose loops over CPU tensors a GPU run does not have."""
+
+    def without_operations() -> Any:
+        return mock.patch.multiple(torch, _fused_adamw_=lambda *_, **__: None, _foreach_add_=lambda *_: None)
+
+    return lambda params: changing("torch.optim.AdamW", change, fused=True)(params)._replace(context=without_operations)
+
+
 def replaying(cls: Any, **options) -> Callable[[Any], Runner]:
     """A step that is captured in a CUDA graph, which leaves the device's time alone."""
 
@@ -136,9 +150,8 @@ def _peers(algorithm: str, on_gpu: bool) -> Iterator[Contender]:
         yield Contender(algorithm, "optimi", stepping(f"optimi.{algorithm}", triton=on_gpu), visible=not on_gpu)
 
 
-def steps(device: torch.device, sizes: dict[str, models.Shapes]) -> Iterator[Workload]:
+def steps(device: torch.device, sizes: dict[str, models.Shapes], dtypes: list[torch.dtype]) -> Iterator[Workload]:
     on_gpu = device.type == "cuda"
-    dtypes = [torch.float32, torch.bfloat16][: 1 + on_gpu]
     # A family at a time, so that few optimizers' states are in memory together.
     with_norms = [name for name, cls in ALGORITHMS.items() if cls._algorithm.needs_norms]
     families = [with_norms, *([name] for name in ALGORITHMS if name not in with_norms)]
@@ -150,24 +163,26 @@ def steps(device: torch.device, sizes: dict[str, models.Shapes]) -> Iterator[Wor
                 known = BYTES_PER_ELEMENT.get(algorithm)
                 moved, build = (
                     known and elements(shapes) * known[dtype != torch.float32],
-                    replaying(ALGORITHMS[algorithm]),
+                    replaying(ALGORITHMS[algorithm], backend="triton"),
                 )
                 contenders.append(Contender(algorithm, KERNELS + REPLAYED, build, bytes_moved=moved, visible=False))
-            contenders.append(Contender(algorithm, REFERENCE, _ours(algorithm, REFERENCE)))
+            contenders.append(reference(algorithm, _ours(algorithm, REFERENCE), device))
             contenders += _peers(algorithm, on_gpu)
         name, slow = f"{model}, {str(dtype).removeprefix('torch.')}", model == "GPT-2" and not on_gpu
         burst = 10 if on_gpu else 1 if slow else 5  # five steps hold one of Lookahead's
         tensors = functools.partial(new_parameters, shapes, device, dtype)
         yield Workload("step", name, tensors, contenders, passes=3 if slow else 5, burst=burst)
-    if on_gpu:
-        contenders = [
-            Contender("AdamW", "torch.optim compiled", _compiled("torch.optim.AdamW"), visible=False),
-            Contender("RAdam", "torch.optim compiled", _compiled("torch.optim.RAdam"), visible=False),
-            Contender("LAMB", "DeepSpeed", stepping("deepspeed.ops.lamb.FusedLamb", weight_decay=0.01), visible=False),
-        ]
-        for contender in contenders:
-            tensors = functools.partial(new_parameters, sizes["GPT-2"], device)
-            yield Workload("step", "GPT-2, float32", tensors, [contender], burst=10, late=True)
+
+
+def steps_that_build_slowly(device: torch.device, shapes: models.Shapes) -> Iterator[Workload]:
+    contenders = [
+        Contender("AdamW", "torch.optim compiled", _compiled("torch.optim.AdamW"), visible=False),
+        Contender("RAdam", "torch.optim compiled", _compiled("torch.optim.RAdam"), visible=False),
+        Contender("LAMB", "DeepSpeed", stepping("deepspeed.ops.lamb.FusedLamb", weight_decay=0.01), visible=False),
+    ]
+    for contender in contenders if device.type == "cuda" else ():
+        tensors = functools.partial(new_parameters, shapes, device)
+        yield Workload("step", "GPT-2, float32", tensors, [contender], burst=10, late=True)
 
 
 def small_states(device: torch.device, name: str, shapes: models.Shapes) -> Iterator[Workload]:
@@ -181,13 +196,14 @@ def small_states(device: torch.device, name: str, shapes: models.Shapes) -> Iter
     peers["AdamW"].append(("AdamW, 8-bit", "bitsandbytes", stepping("bitsandbytes.optim.AdamW8bit")))
     peers["LAMB"].append(("LAMB, 8-bit", "bitsandbytes", stepping("bitsandbytes.optim.LAMB8bit")))
     for algorithm, cls in ALGORITHMS.items():
-        contenders = [Contender(algorithm, KERNELS if on_gpu else REFERENCE, stepping(cls))]
+        name_of_ours = KERNELS if on_gpu else REFERENCE
+        contenders = [Contender(algorithm, name_of_ours, _ours(algorithm, name_of_ours))]
         for suffix, (options, traffic) in SMALLER.items():
             if algorithm in traffic:
                 label, moved = f"{algorithm}, {suffix}", traffic[algorithm] * facts["parameters"]
                 contenders.append(Contender(label, KERNELS, stepping(cls, **options, backend="triton"), timed=on_gpu))
                 if on_gpu:
-                    build = replaying(cls, **options)
+                    build = replaying(cls, **options, backend="triton")
                     contenders.append(Contender(label, KERNELS + REPLAYED, build, bytes_moved=moved, visible=False))
                 else:
                     contenders.append(Contender(label, REFERENCE, stepping(cls, **options)))
@@ -218,6 +234,8 @@ def host_times(device: torch.device, counts: tuple[int, ...]) -> Iterator[Worklo
             Contender(name, KERNELS, changing(cls, change, backend="triton")) for name, cls in ALGORITHMS.items()
         ]
         contenders.append(Contender("AdamW", YARDSTICK, changing("torch.optim.AdamW", change, fused=True)))
+        if device.type == "cpu":
+            contenders.append(Contender("AdamW", YARDSTICK + ITS_PYTHON, _python_of_fused_adamw(change)))
         tensors, facts = functools.partial(new_parameters, [(1,)] * count, device), {"tensors": count, "change": change}
         rounds = max(5, 3000 // count)
         yield Workload(
@@ -235,12 +253,22 @@ def host_times(device: torch.device, counts: tuple[int, ...]) -> Iterator[Worklo
 def tunings(device: torch.device, sizes: dict[str, models.Shapes]) -> Iterator[Workload]:
     from fastopt.kernels.tuning import TUNING
 
-    def tuned(algorithm: str, warps: int, chunk: int, params: list[nn.Parameter]) -> Runner:
-        before = vars(TUNING).copy()
+    def tensors_and_state(shapes: models.Shapes) -> tuple[list[nn.Parameter], dict]:
+        return new_parameters(shapes, device), {}
+
+    def tuned(algorithm: str, warps: int, chunk: int, shared: tuple[list[nn.Parameter], dict]) -> Runner:
+        (params, states), before = shared, vars(TUNING).copy()
+
+        def with_shared_state(*arguments: Any, **options: Any) -> torch.optim.Optimizer:
+            """A dozen copies of GPT-2's would not fit a small GPU."""
+            optimizer = ALGORITHMS[algorithm](*arguments, **options)
+            optimizer.state.update({param: states.setdefault(param, {}) for param in params})
+            return optimizer
+
         vars(TUNING).update(warps=warps, min_chunk=chunk, max_programs=2**30)
         try:
             # Its tables keep the constants that they were made with.
-            return (replaying if device.type == "cuda" else stepping)(ALGORITHMS[algorithm], backend="triton")(params)
+            return (replaying if device.type == "cuda" else stepping)(with_shared_state, backend="triton")(params)
         finally:
             vars(TUNING).update(before)
 
@@ -249,7 +277,7 @@ def tunings(device: torch.device, sizes: dict[str, models.Shapes]) -> Iterator[W
             Contender(algorithm, f"warps={warps}, chunk={chunk}", functools.partial(tuned, algorithm, warps, chunk))
             for warps, chunk in itertools.product((2, 4, 8), (2048, 4096, 8192, 32768))
         ]
-        tensors = functools.partial(new_parameters, shapes, device)
+        tensors = functools.partial(tensors_and_state, shapes)
         yield Workload("tune", f"{model}, {algorithm}", tensors, contenders, burst=10, counted=False)
 
 
@@ -262,15 +290,22 @@ def _model_for_8_bits(device: torch.device, quick: bool) -> tuple[str, models.Sh
 def select(device: torch.device, suites: list[str], quick: bool) -> list[Workload]:
     """With `quick`, everything is tiny: that exercises the code and measures nothing."""
     sizes = {name: [(40, 30), (7,)] if quick else shapes() for name, shapes in models.MODELS.items()}
+    resnet, small_network = sizes["ResNet-50"], (2, 4) if quick else (16, 32)
+    dtypes = [torch.float32, torch.bfloat16] if device.type == "cuda" else [torch.float32]
     available = {
-        "step": steps(device, sizes),
+        OVERVIEW: itertools.chain(
+            steps(device, {"ResNet-50": resnet}, [torch.float32]),
+            merges(device, resnet, (4,)),
+            small_network_steps(device, *small_network),
+        ),
+        "step": itertools.chain(steps(device, sizes, dtypes), steps_that_build_slowly(device, sizes["GPT-2"])),
         "host": host_times(device, (161,) if quick else (16, 161, 1610)),
         "8-bit": small_states(device, *_model_for_8_bits(device, quick)),
-        "size": model_sizes(device, sizes["ResNet-50"]),
-        "merge": merges(device, sizes["ResNet-50"]),
+        "size": model_sizes(device, resnet),
+        "merge": merges(device, resnet, (4,) if quick else (2, 4, 8)),
         "sparse": sparse_merges(device, 100 if quick else 300_000),
         "tasks": task_memory(device, *((2, 2) if quick else (16, 64))),
-        "curvature": small_network_steps(device, *((2, 4) if quick else (16, 32))),
+        "curvature": small_network_steps(device, *small_network),
         "training": training_steps(device, *((2, 4) if quick else (64, 128))),
         "memory": training_memory(device, *((2, 2) if quick else (16, 16))),
         "tune": tunings(device, sizes),
