@@ -3,26 +3,38 @@ VENV ?= .venv
 PYTHON ?= python3
 RUN := $(VENV)/bin/python
 PYTEST := $(RUN) -m pytest -p no:benchmark
+ON_TWO_CORES := -n 2 --dist worksteal
 SIMULATORS := tests/simulators
 ON_PTXSIM := PYTHONPATH=$(SIMULATORS) $(PYTEST) -p ptxsim.plugin
 ON_MOCK_GPUS := $(SIMULATORS)/cudasim/run --gpus 2
+CUDA_TESTS := $(addprefix tests/,test_pretrained.py test_gpu.py test_graphs.py test_rocm.py kfac/test_values.py)
+export OLDEST_TRITON := $(abspath $(VENV))/oldest-triton
 
-.PHONY: test test-slow simulate bench gpu-check lint
+.PHONY: test test-slow simulate simulators test-exhaustive bench gpu-check lint
 
 test: $(VENV)/.dev
-	$(PYTEST) -n 2 --dist worksteal -m "not slow"
+	$(PYTEST) $(ON_TWO_CORES) --sample -m "not slow"
 
 test-slow: $(VENV)/.dev
-	$(PYTEST) -n 2 --dist worksteal -m slow
+	$(PYTEST) $(ON_TWO_CORES) -m slow
 
-# Everything that can be checked of the kernels without a GPU. It needs Linux, gcc and a CUDA 13 build of PyTorch.
-simulate: $(VENV)/.dev
+# What can be checked of the kernels without a GPU. It needs Linux, gcc and a CUDA 13 build of PyTorch.
+simulate: simulators $(OLDEST_TRITON)
+	$(PYTEST) $(ON_TWO_CORES) tests/compiled -m "not exhaustive"
+	$(ON_PTXSIM) $(ON_TWO_CORES) -m kernel --ignore tests/stacks  # ranks interpret in their own processes
+	$(ON_MOCK_GPUS) --lag $(PYTEST) $(ON_TWO_CORES) $(CUDA_TESTS) -m "not exhaustive"
+	$(ON_MOCK_GPUS) $(PYTEST) tests/stacks/test_gpus.py
+
+simulators: $(VENV)/.dev
 	$(ON_PTXSIM) $(SIMULATORS)/ptxsim/selftest.py --noconftest
 	$(ON_MOCK_GPUS) $(PYTEST) $(SIMULATORS)/cudasim/selftest.py --noconftest
-	$(PYTEST) -n 2 --dist worksteal tests/compiled
-	$(ON_PTXSIM) -n 2 --dist worksteal -m kernel --ignore tests/stacks  # ranks interpret in their own processes
-	$(ON_MOCK_GPUS) --lag $(PYTEST) -n 2 tests/test_gpu.py tests/test_pretrained.py tests/kfac/test_values.py
-	$(ON_MOCK_GPUS) $(PYTEST) tests/stacks/test_gpus.py
+
+# The rest of what the targets above take samples of.
+test-exhaustive: $(VENV)/.dev $(OLDEST_TRITON)
+	$(PYTEST) $(ON_TWO_CORES) -m kernel
+	$(PYTEST) $(ON_TWO_CORES) tests/compiled -m exhaustive
+	$(ON_MOCK_GPUS) $(PYTEST) $(ON_TWO_CORES) tests/test_pretrained.py -m exhaustive
+	PYTHONPATH=$(OLDEST_TRITON) $(ON_MOCK_GPUS) $(PYTEST) $(ON_TWO_CORES) tests/test_pretrained.py
 
 bench: $(VENV)/.bench
 	$(RUN) -m bench
@@ -42,3 +54,6 @@ $(RUN):
 $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(RUN)
 	$(RUN) -m pip install --quiet --editable ".[$*]"
 	touch $@
+
+$(OLDEST_TRITON): | $(RUN)
+	$(RUN) -m pip install --quiet --no-deps --target $@ triton==3.6.0

@@ -1,10 +1,16 @@
+import gc
 import importlib
 import os
 
 import pytest
 import torch
 
+from bench.counts import seeing_launches
+from fastopt.core import backends
+from fastopt.kernels import cuda
+from tests import sampling
 from tests.ranks import ranks  # noqa: F401
+from tests.support import DEVICE, INTERPRETED, IS_ROCM
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
@@ -32,14 +38,11 @@ def trainer_on_one_gpu(monkeypatch):
     monkeypatch.setattr(arguments, "n_gpu", property(lambda self: min(1, count(self))))
 
 
-def _obstacle_on_an_old_gpu():
+def _obstacle_on_this_gpu():
     """On a GPU that Triton supports, kernels that do not build are a failure."""
-    from fastopt.core import backends
-    from fastopt.kernels import cuda
-
-    if torch.cuda.is_available() and cuda.is_unsupported_by_triton(device := torch.device("cuda", 0)):
-        return backends._build_failure(device)
-    return None
+    if IS_ROCM:
+        return "the kernels need an NVIDIA GPU"
+    return backends._build_failure(torch.device("cuda", 0)) if cuda.is_unsupported_by_triton(DEVICE) else None
 
 
 @pytest.fixture(autouse=True)
@@ -53,20 +56,30 @@ def launches(request, monkeypatch):
     if runtime.INTERPRETED:
         pytest.importorskip("numpy", reason="Triton's interpreter needs NumPy")
         importlib.import_module("tests.interpreter")
-    if "ranks" not in request.fixturenames and (obstacle := _obstacle_on_an_old_gpu()):
+    if "ranks" not in request.fixturenames and (obstacle := _obstacle_on_this_gpu()):
         pytest.skip(obstacle)
-    launch = runtime.Launch.__call__
-
-    def recorded(own, *arguments):
-        if own.kernel.__name__ != "_probe":
-            names.append(own.kernel.__name__)
-        launch(own, *arguments)
-
-    monkeypatch.setattr(runtime.Launch, "__call__", recorded)
-    yield names
+    with seeing_launches(names.append):
+        yield names
+        monkeypatch.undo()  # a test's own patch of a launch lies over ours
     # Tests on several ranks launch in other processes, and make this check there.
     if getattr(request.node, "passed", False) and "ranks" not in request.fixturenames:
         assert names, "this kernel test launched no kernel"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sample", action="store_true", help="interpret only a sample of each kernel test's cases")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--sample") and INTERPRETED:
+        kept = sampling.of_kernel_cases(items)
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = filter(kept.__contains__, items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all that the imports have made
 
 
 @pytest.hookimpl(wrapper=True)

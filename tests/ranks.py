@@ -1,5 +1,6 @@
 """The `ranks` fixture, which runs a function in several real processes."""
 
+import contextlib
 import datetime
 import multiprocessing
 import os
@@ -11,13 +12,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from bench.counts import seeing_launches
+
 TIME_LIMIT = 180
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}  # even on a machine that has a GPU
-PRELOADED = [
-    "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint.state_dict", "torch.distributed.optim",
-    "torch.testing", "fastopt", "tests.interpreter",
-]  # fmt: skip
 
 
 def run_rank(rank, size, folder, function, arguments, on_gpus):
@@ -28,19 +27,13 @@ def run_rank(rank, size, folder, function, arguments, on_gpus):
             torch.backends.cudnn.allow_tf32 = False
         dist.init_process_group(on_gpus or "gloo", f"file://{folder}/store", limit, size, rank)
         torch.manual_seed(0)
+        kernels = []
+        with seeing_launches(kernels.append) if "triton" in arguments else contextlib.nullcontext():
+            function(*arguments)
         if "triton" in arguments:
-            from fastopt.kernels import runtime
-
-            with mock.patch.object(
-                runtime.Launch, "__call__", autospec=True, side_effect=runtime.Launch.__call__
-            ) as launch:
-                function(*arguments)
-            count = sum(call.args[0].kernel.__name__ != "_probe" for call in launch.call_args_list)
-            launched = torch.tensor(count, device="cuda" if on_gpus else "cpu")
+            launched = torch.tensor(len(kernels), device="cuda" if on_gpus else "cpu")
             dist.all_reduce(launched)
             assert launched, "this kernel test launched no kernel"
-        else:
-            function(*arguments)
         dist.barrier()
     except BaseException:
         (folder / f"rank{rank}.txt").write_text(f"rank {rank}: {traceback.format_exc()}")
@@ -55,7 +48,7 @@ def ranks(tmp_path_factory):
     With `on_gpus`, the name of a backend for collectives, each has a GPU of its own.
     """
     pytest.importorskip("numpy", reason="torch.distributed needs NumPy to send objects")
-    multiprocessing.set_forkserver_preload(PRELOADED)
+    multiprocessing.set_forkserver_preload(["tests.preloaded"])
 
     def run(size, function, *arguments, on_gpus=None):
         context = multiprocessing.get_context("spawn" if on_gpus else "forkserver")

@@ -15,12 +15,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from fastopt.first_order import registry
+from fastopt.kernels import cuda
 from fastopt.reference.precision import read_weight
 
 ROOT = Path(__file__).parent.parent
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SIMULATED = "ptxsim" in sys.modules
 INTERPRETED = DEVICE.type == "cpu" and not SIMULATED
+IS_ROCM = DEVICE.type == "cuda" and not cuda.is_nvidia(DEVICE)
+IS_UNSUPPORTED_GPU = IS_ROCM or cuda.is_unsupported_by_triton(DEVICE)
 
 # The shared tests take up whatever fastopt exports.
 FIRST_ORDER = registry.classes()
@@ -98,9 +101,15 @@ def assert_same(actual, expected):
         for pair in zip(actual, expected):
             assert_same(*pair)
     elif isinstance(expected, torch.Tensor):
-        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+        if not _are_equal_plain_tensors(actual, expected):  # which is far quicker
+            torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
     else:
         assert actual == expected or repr(actual) == repr(expected) == "nan"
+
+
+def _are_equal_plain_tensors(*pair):
+    forms = {(each.dtype, each.device, each.layout) if type(each) is torch.Tensor else None for each in pair}
+    return forms == {(pair[1].dtype, torch.device("cpu"), torch.strided)} and torch.equal(*pair)
 
 
 def snapshot(optimizer):

@@ -6,10 +6,10 @@ import torch
 import fastopt
 from fastopt.core import backends
 from fastopt.kernels import cuda
-from tests.support import DEVICE, assert_same, parameters, run_python, snapshot, train
+from tests.support import IS_UNSUPPORTED_GPU, assert_same, parameters, run_python, snapshot, train
 
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
-not_on_an_old_gpu = pytest.mark.skipif(cuda.is_unsupported_by_triton(DEVICE), reason="the GPU is old")
+not_on_an_unsupported_gpu = pytest.mark.skipif(IS_UNSUPPORTED_GPU, reason="the GPU is old, or not NVIDIA's")
 
 
 def test_importing_has_no_side_effects():
@@ -32,7 +32,7 @@ def test_triton_on_the_cpu_is_an_error_unless_it_is_interpreted(monkeypatch):
 
 
 @needs_triton
-@not_on_an_old_gpu
+@not_on_an_unsupported_gpu
 def test_triton_never_falls_back_for_float64():
     pytest.importorskip("numpy")
     params = parameters() + parameters(dtype=torch.float64)
@@ -52,7 +52,7 @@ def pretend_nvidia(monkeypatch):
 
 
 @needs_triton
-@not_on_an_old_gpu
+@not_on_an_unsupported_gpu
 def test_auto_warns_once_and_falls_back_where_triton_cannot_build(pretend_nvidia, monkeypatch):
     def probe(device):
         raise RuntimeError("Failed to find C compiler")
@@ -92,7 +92,7 @@ def test_without_triton_everything_runs_on_the_reference():
 
 
 @needs_triton
-@not_on_an_old_gpu
+@not_on_an_unsupported_gpu
 @pytest.mark.slow
 def test_the_installation_check_fails_on_a_wrong_kernel():
     pytest.importorskip("numpy")

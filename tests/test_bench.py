@@ -3,10 +3,11 @@ import math
 import shutil
 
 import pytest
+import torch
 
-from bench import digests, models, publish, report, targets
-from fastopt.kernels import cuda
-from tests.support import DEVICE, ROOT, run_python
+from bench import digests, gpu_check, models, publish, report, targets, workloads
+from bench.contenders import ITS_PYTHON, KERNELS, LEFT_OUT, YARDSTICK
+from tests.support import DEVICE, IS_UNSUPPORTED_GPU, ROOT, run_python
 
 
 def test_the_models_have_the_published_sizes():
@@ -15,23 +16,74 @@ def test_the_models_have_the_published_sizes():
     assert sum(param.numel() for param in models.resnet18().parameters()) == 11_173_962
 
 
+def quick_run(folder, *arguments, before="pass"):
+    """Its output and its results. Modules in the folder hide the installed ones."""
+    pytest.importorskip("pytest_benchmark")
+    script = f"import runpy, sys; {before}; runpy.run_module('bench', run_name='__main__')"
+    arguments = ("--quick", "--json", folder / "results.json", *arguments)
+    output = run_python("-c", script, *arguments, PYTHONPATH=f"{ROOT}:{folder}", timeout=900).stdout
+    return output, json.loads((folder / "results.json").read_text())
+
+
 @pytest.mark.slow
 def test_a_missing_or_failing_peer_is_a_line_in_the_report(tmp_path):
-    pytest.importorskip("pytest_benchmark")
     pytest.importorskip("triton")
     (tmp_path / "optimi.py").write_text("def RAdam(*arguments, **options): raise OSError('broken')")
     for missing in ("timm", "bitsandbytes", "torchao"):
         (tmp_path / f"{missing}.py").write_text("import no_such_package")
-    path = tmp_path / "results.json"
-    output = run_python("-m", "bench", "--quick", "--json", path, PYTHONPATH=f"{ROOT}:{tmp_path}", timeout=900).stdout
+    output, results = quick_run(tmp_path, "--all")
     assert "failed: OSError: broken" in output and "is not installed" in output
-    results = json.loads(path.read_text())
     (lamb,) = report.find(results, "step", workload="GPT-2, float32", algorithm="LAMB", name="fastopt kernels")
-    if not cuda.is_unsupported_by_triton(DEVICE):
+    if not IS_UNSUPPORTED_GPU:
         assert lamb["launches"] == 7 and ("ms" in lamb) == report.on_gpu(results)
     smallest = report.find(results, "8-bit", algorithm="AdamW, 8-bit, stochastic")[0]
-    assert smallest["kept_bytes"] == 6.25 * 4096 + 4 or cuda.is_unsupported_by_triton(DEVICE)
+    assert smallest["kept_bytes"] == 6.25 * 4096 + 4 or IS_UNSUPPORTED_GPU
     assert all(record["ms"] > 0 for record in report.find(results, "training"))
+
+
+@pytest.mark.slow
+def test_without_triton_the_overview_still_times_the_reference_and_the_peers(tmp_path):
+    output, results = quick_run(tmp_path, before="sys.modules['triton'] = None")
+    named = {record["name"]: record for record in report.find(results, "step", algorithm="AdamW")}
+    assert named[YARDSTICK]["ms"] > 0 and named["fastopt reference"]["ms"] > 0 and "Triton" in named[KERNELS]["note"]
+    assert all(name in output for name in ("LAMB", "RAdam", "RangerLars", "MetaBalance", "UPGrad", "fastopt.KFAC"))
+    assert "triton is not installed" not in output
+
+
+@pytest.mark.slow
+def test_what_there_was_no_time_for_is_reported_and_is_no_pass(tmp_path):
+    output, results = quick_run(tmp_path, "--only", "merge", "size", "--seconds", "1e-9")
+    assert {record["note"] for record in results["records"]} == {LEFT_OUT} and "Time ran out" in output
+    outcome = gpu_check._outcome(0, tmp_path / "results.json")["outcome"]
+    assert outcome == "ran out of time: left out 8 of 8 in merge, 21 of 21 in size"
+
+
+def test_on_a_gpu_the_reference_has_one_short_turn():
+    selected = workloads.select(torch.device("cuda"), [workloads.OVERVIEW, *gpu_check.SUITES], quick=False)
+    references = [each for workload in selected for each in workload.contenders if each.name == "fastopt reference"]
+    assert references and all(each.brief for each in references)
+
+
+@pytest.mark.kernel
+def test_the_tuning_sweep_keeps_one_copy_of_the_state():
+    workload = workloads.select(DEVICE, ["tune"], quick=True)[1]
+    params, states = shared = workload.tensors()
+    addresses = []
+    for contender in workload.contenders[:2]:
+        contender.build(shared).run()
+        addresses.append([states[param]["exp_avg"].data_ptr() for param in params])
+    assert addresses[0] == addresses[1] and states[params[0]]["step"] > 200
+
+
+def test_the_lower_bound_of_the_host_yardstick_is_the_same_call_without_its_operations():
+    workload = workloads.select(torch.device("cpu"), ["host"], quick=True)[0]
+    for name, moves in ((YARDSTICK + ITS_PYTHON, False), (YARDSTICK, True)):
+        (contender,) = [each for each in workload.contenders if each.name == name]
+        runner = contender.build(params := workload.tensors())
+        before = params[0].item()
+        with runner.context():
+            runner.run()
+        assert (params[0].item() != before) == moves
 
 
 def on_a_gpu(*records, name="A GPU"):

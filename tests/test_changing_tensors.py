@@ -1,5 +1,6 @@
 """Gradients that come and go, and tensors that move: the results are right, and the plan is not rebuilt."""
 
+import itertools
 import random
 
 import pytest
@@ -157,11 +158,14 @@ def test_a_merge_that_reaches_nothing_is_not_counted(backend):
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("cls", [fastopt.Lamb, fastopt.MetaBalance, fastopt.GradVac])
-def test_sums_do_not_depend_on_which_tensors_were_active_before(cls, monkeypatch):
+@pytest.mark.parametrize(
+    ("cls", "terms"), [(fastopt.Lamb, 4096), *itertools.product([fastopt.MetaBalance, fastopt.GradVac], [4096, 32])]
+)
+def test_sums_do_not_depend_on_which_tensors_were_active_before(cls, terms, monkeypatch):
     """A resumed run has no idle tensors in its table, and the run that it must equal has."""
     monkeypatch.setattr(TUNING, "min_chunk", 1024)
     monkeypatch.setattr(TUNING, "max_programs", 8)
+    monkeypatch.setattr("fastopt.kernels.sums.TERMS_PER_PROGRAM", terms)  # with 32, a merge adds in two stages
     totals, add_up = [], Plan.sum_over_all
     monkeypatch.setattr(Plan, "sum_over_all", lambda *call: totals.append(add_up(*call)) or totals[-1])
     runs = []

@@ -9,6 +9,8 @@ from torch import nn
 import fastopt
 from bench import models
 from bench.counts import count, peak_bytes
+from bench.merges import GivenGradients
+from fastopt.multi_task.passes import Passes
 from tests.multi_task.support import build as build_method
 from tests.multi_task.support import losses_for
 from tests.second_order.support import EVERYTHING, batch, build, closure_for
@@ -78,7 +80,7 @@ def test_a_warmed_up_step_with_a_tensor_rate_can_be_replayed(cls, monkeypatch):
 
 
 @pytest.mark.parametrize("cls", [fastopt.MetaBalance, fastopt.GradVac, fastopt.UPGrad])
-def test_a_merge_is_five_launches_and_no_wait_or_copy(cls):
+def test_a_small_merge_is_five_launches_and_no_wait_or_copy(cls):
     params = parameters([(2000,)] * 4)
     method = build_method(cls, [{"params": [param]} for param in params[:3]], 3, backend="triton")
     costs = []
@@ -206,5 +208,26 @@ def test_a_program_that_only_reads_reads_64_kb_of_a_large_model(cls, itemsize, m
     )
     optimizer.step()
     launches += [name for name, _ in programs]
-    (readers,) = [each for name, each in programs if name in ("gradient_norm", "_statistics")]
+    (readers,) = {each for name, each in programs if name in ("gradient_norm", "_statistics")}
     assert 512 <= readers <= 1 + tasks * param.nbytes / 65536
+
+
+@pytest.mark.parametrize("model", ["ResNet-50", "GPT-2"])
+@pytest.mark.parametrize(("cls", "tasks"), [(fastopt.MetaBalance, 4), (fastopt.GradVac, 2), (fastopt.UPGrad, 8)])
+def test_no_program_adds_more_than_4096_of_a_merges_partial_sums(cls, tasks, model, monkeypatch, launches):
+    from fastopt.kernels import runtime
+
+    def most_terms(own, *_):
+        launches.append(own.kernel.__name__)
+        if own.kernel.__name__ == "_add_partials":
+            _, bounds, _, entries, *_ = own._arguments
+            terms.append(int(bounds.diff().max()) * own._constants["PARTS"] * -(-entries // own._grid[1]))
+
+    # No kernel runs, nothing is copied, and memory that is never touched costs nothing.
+    monkeypatch.setattr(Passes, "_copy_if_reusable", lambda *_: None)
+    params, terms = [nn.Parameter(torch.empty(shape, device=DEVICE)) for shape in models.MODELS[model]()], []
+    method = build_method(cls, params, tasks, backend="triton")
+    method.backward([GivenGradients.apply([param.detach() for param in params], *params) for _ in range(tasks)])
+    monkeypatch.setattr(runtime.Launch, "__call__", most_terms)
+    method.merge()
+    assert 0 < max(terms) <= 4096

@@ -12,9 +12,10 @@ EXAMPLES = [
     for page in PAGES
     for index, code in enumerate(re.findall(r"```python\n(.*?)```", FILE_BLOCK.sub("", page.read_text()), re.DOTALL))
 ]
+GPU_EXAMPLES = [each for each in EXAMPLES if ".cuda()" in each.values[0]]  # test_graphs.py runs these
 
 
-@pytest.mark.parametrize("code", EXAMPLES)
+@pytest.mark.parametrize("code", [each for each in EXAMPLES if each not in GPU_EXAMPLES])
 def test_an_example_runs(code):
     for package in re.findall(r"^(?:from|import) (\w+)", code, re.MULTILINE):
         if importlib.util.find_spec(package) is None:

@@ -7,10 +7,8 @@ import pytest
 import torch
 
 import fastopt
-from fastopt.core import backends
-from fastopt.kernels import cuda
 from tests.multi_task.support import build, losses_for
-from tests.second_order.support import EVERYTHING, batch, closure_for, mlp
+from tests.second_order.support import batch, closure_for, mlp
 from tests.second_order.support import build as build_second_order
 from tests.support import (
     ALGORITHMS,
@@ -21,7 +19,6 @@ from tests.support import (
     clones,
     each,
     exact,
-    give_gradients,
     needs_gpu,
     parameters,
     takes,
@@ -172,41 +169,6 @@ def test_a_first_merge_or_update_in_inference_mode_spoils_no_later_one(cls):
     assert_same(*runs)
 
 
-@each(ALGORITHMS)
-@pytest.mark.parametrize("first_mode", [torch.no_grad, torch.inference_mode], ids=["no_grad", "inference_mode"])
-@pytest.mark.parametrize("moments", ["float32", "8bit"])
-def test_a_captured_step_replays_around_eager_steps_and_loads(cls, first_mode, moments):
-    params = parameters(SHAPES) if moments == "float32" else parameters([(70, 96), (5,)], torch.bfloat16)
-    options = {} if moments == "float32" else {"compensate": "stochastic"}
-    expected, rates = clones(params), [torch.tensor(0.1, device="cuda") for _ in range(2)]
-    optimizer, plain = (
-        cls([{"params": own, "moments": moments}], lr=rate, **options) for own, rate in zip((params, expected), rates)
-    )
-    give_gradients(params, 0)
-    with first_mode():
-        optimizer.step()
-    train(plain, expected, 1)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        optimizer.step()
-    for step in range(8):
-        for rate in rates:
-            rate.mul_(0.9)
-        if step == 2:
-            optimizer.load_state_dict(plain.state_dict())
-        optimizer.step() if step == 4 else graph.replay()
-        plain.step()
-    assert_same([params, optimizer.state_dict()], [expected, plain.state_dict()])
-
-
-def test_capturing_without_a_warm_up_is_refused():
-    params = parameters(SHAPES)
-    train(fastopt.Lamb(params), params, 1)
-    cold = fastopt.Lamb(params)
-    with pytest.raises(RuntimeError, match="before a CUDA graph captures"), torch.cuda.graph(torch.cuda.CUDAGraph()):
-        cold.step()
-
-
 def test_offloaded_totals_give_the_same_bits():
     runs = []
     for offload in (False, True):
@@ -231,56 +193,3 @@ def test_kfac_and_upgrad_wait_only_to_invert():
             method.merge()
             shown = [method.last_merge.norms, method.last_merge.cosines, method.last_merge.weights]
     assert all(each.is_cuda for each in shown) and optimizer.state[optimizer.model[0].weight]["has_inverses"]
-
-
-def one_step(cls, backend):
-    model = mlp()
-    params = list(model.parameters())
-    if cls is fastopt.SecondOrderOptimizer:
-        optimizer = build_second_order(model, **EVERYTHING, backend=backend)
-        optimizer.step(closure_for(optimizer, *batch(0)))
-    elif cls is fastopt.KFAC:
-        optimizer = cls(model, backend=backend)
-        optimizer.step(lambda: model(batch(0)[0]).square().mean().backward())
-    elif cls in ALGORITHMS:
-        train(optimizer := cls(params, backend=backend), params, 1)
-    else:
-        optimizer = build(cls, params, 2, backend=backend)
-        optimizer.backward(list(model(batch(0)[0]).square().mean(0)[:2]))
-        optimizer.merge()
-    return [params, [param.grad for param in params], optimizer.state_dict()["state"]]
-
-
-@pytest.mark.parametrize(
-    ("cls", "last_kernel"),
-    [
-        (fastopt.Lamb, "lamb_step"),
-        (fastopt.MetaBalance, "_combine"),
-        (fastopt.GradientSurgery, "_combine"),
-        (fastopt.KFAC, "kfac_step"),
-        (fastopt.SecondOrderOptimizer, "chain_rescale"),
-    ],
-)
-def test_a_t4_tries_the_kernels_and_falls_back_before_any_write(cls, last_kernel, monkeypatch, launches):
-    from fastopt.kernels import runtime
-
-    expected, launch = one_step(cls, "triton"), runtime.Launch.__call__
-    monkeypatch.setattr(cuda, "capability", lambda device: (7, 5))
-    monkeypatch.setattr(backends, "_failed_rehearsals", {})
-    monkeypatch.setattr(backends, "_warned", set())
-    launches.clear()
-    assert_same(one_step(cls, "auto"), expected)
-    assert last_kernel in launches
-
-    def failing(own, *arguments):
-        if own.kernel.__name__ == last_kernel:
-            raise OSError("ptxas refuses")
-        launch(own, *arguments)
-
-    monkeypatch.setattr(runtime.Launch, "__call__", failing)
-    with pytest.warns(UserWarning, match=r"slower reference.*ptxas refuses") as caught:
-        for _ in range(2):
-            assert_same(one_step(cls, "auto"), one_step(cls, "reference"))
-    assert len(caught) == 1
-    with pytest.raises(RuntimeError, match="ptxas refuses"):
-        one_step(cls, "triton")

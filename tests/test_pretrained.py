@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional as F
 
 import fastopt
-from tests.support import DEVICE, clones, each, exact, needs_gpu
+from tests.support import DEVICE, clones, exact, needs_gpu
 
 pytestmark = [needs_gpu, pytest.mark.kernel]
 STEPS = 2
@@ -37,13 +37,21 @@ def resnet18():
     return model.to(DEVICE, memory_format=torch.channels_last), lambda: F.cross_entropy(model(images), labels)
 
 
-@each([fastopt.Lamb, fastopt.AdamW])
-@pytest.mark.parametrize("build", [resnet18, distilgpt2])
-def test_a_pretrained_model_trains_as_it_does_on_the_reference(build, cls, record_property):
+def exhaustive(*case):
+    return pytest.param(*case, marks=pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize(
+    ("build", "cls", "moments"),
+    [(distilgpt2, fastopt.AdamW, "float32"), (resnet18, fastopt.Lamb, "8bit"),
+     exhaustive(distilgpt2, fastopt.Lamb, "float32"), exhaustive(resnet18, fastopt.AdamW, "8bit"),
+     exhaustive(resnet18, fastopt.Lamb, "float32"), exhaustive(resnet18, fastopt.AdamW, "float32")],
+)  # fmt: skip
+def test_a_pretrained_model_trains_as_it_does_on_the_reference(build, cls, moments, record_property):
     model, loss_of = build()
-    params, lr = list(model.parameters()), 1e-3 if cls is fastopt.Lamb else 1e-4
+    params, options = list(model.parameters()), {"lr": 1e-3 if cls is fastopt.Lamb else 1e-4, "moments": moments}
     start, twins = clones(params), clones(params)
-    optimizer, reference = cls(params, lr=lr, backend="triton"), cls(twins, lr=lr, backend="reference")
+    optimizer, reference = cls(params, **options, backend="triton"), cls(twins, **options, backend="reference")
     losses = []
     for _ in range(STEPS):
         optimizer.zero_grad()
@@ -56,12 +64,16 @@ def test_a_pretrained_model_trains_as_it_does_on_the_reference(build, cls, recor
     losses = [loss.item() for loss in (*losses, loss_of())]
     assert losses == sorted(losses, reverse=True) and losses[-1] < 0.98 * losses[0]
 
-    worst = 0.0
+    worst, strays = 0.0, 0
     for param, twin, first in zip(params, twins, start):
         ours, theirs = exact(optimizer, param), exact(reference, twin)
         # Each step may round a weight the other way, by one float32 spacing.
         allowed = STEPS * 2**-23 * theirs.abs() + 1e-5 * (theirs - first).abs().max()
-        assert ((ours - theirs).abs() <= allowed).all()
+        strays += (~((ours - theirs).abs() <= allowed)).sum().item()
         worst = max(worst, ((ours - theirs).norm() / (theirs - first).norm()).item())
+    # A code too may be rounded the other way, where the arithmetic differs in its last bit.
+    coded = sum(param.numel() for param in params if "exp_avg_codes" in optimizer.state[param])
+    assert strays <= 1e-4 * coded and worst < 1e-3 and bool(coded) == (moments == "8bit")
+    record_property("elements that differ", strays)
     record_property("losses", losses)
     record_property("difference over distance moved", worst)

@@ -1,32 +1,39 @@
 """Count what the streaming loops of one family cost: `python -m tests.compiled.counts 90 first-order`.
 
-The others are 8-bit, second-order and merges. It prints a line of JSON for each loop.
-These are counts from the machine code, and not times.
+The others are 8-bit, second-order, and merges, which numbers of tasks may follow. It prints a line of JSON for each
+loop. These are counts from the machine code, and not times.
 """
 
+import itertools
 import json
 import sys
 
+import fastopt
 from bench import standin
+from fastopt.first_order import registry
 from tests.compiled import variants
 from tests.simulators import sasscost
 
 PER_TENSOR_KERNELS = ("_probe", "prepare_scalars", "_add_partials")
 
 
-def launches(family):
+def launches(family, task_counts):
     """Launch each variant in turn, and then yield what describes it."""
+    first_order = [(cls,) for cls in registry.by_algorithm().values()]
     for dtype in (variants.FLOAT, variants.BF16):
-        for tasks in range(2, 9) if family == "merges" else [None]:
+        for tasks in task_counts if family == "merges" else [None]:
             if family == "merges":
-                variants.launch_merges(dtype, tasks)
+                for algorithm in (fastopt.GradVac, fastopt.MetaBalance):  # UPGrad has GradVac's sweeps
+                    variants.launch_merge(algorithm, dtype, tasks)
             elif family == "8-bit":
-                for compensate in (True, "stochastic"):
-                    variants.launch_first_order(dtype, dtype, compensate, variants=False, moments="8bit")
+                for algorithm, compensate in itertools.product(first_order, (True, "stochastic")):
+                    variants.launch_first_order(algorithm, dtype, dtype, compensate, "8bit")
             elif family == "second-order":
-                variants.launch_second_order(dtype, dtype)
+                for algorithm in variants.SECOND_ORDER:
+                    variants.launch_second_order(algorithm, dtype, dtype)
             else:
-                variants.launch_first_order(dtype, dtype, variants=False)
+                for algorithm in first_order:
+                    variants.launch_first_order(algorithm, dtype, dtype)
             yield {"itemsize": dtype.itemsize, "tasks": tasks}
 
 
@@ -40,9 +47,9 @@ def counts_of(loop):
     }
 
 
-def main(capability, family):
+def main(capability, family, task_counts):
     driver = standin.install(capability)
-    for facts in launches(family):
+    for facts in launches(family, task_counts):
         for binary in driver.binaries:
             if binary.name not in PER_TENSOR_KERNELS and not binary.name.endswith("_weights"):
                 (wide,), narrow = (sasscost.analyse(binary.cubin, narrow) for narrow in (False, True))
@@ -52,4 +59,4 @@ def main(capability, family):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+    main(int(sys.argv[1]), sys.argv[2], list(map(int, sys.argv[3:])) or range(2, 9))

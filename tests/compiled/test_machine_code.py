@@ -7,11 +7,15 @@ import pytest
 from tests.support import ALGORITHMS, run_python
 
 pytest.importorskip("triton")
-ARCHITECTURES = pytest.mark.parametrize("capability", [90, 89])
 
 
-def loops_of(capability, family):
-    output = run_python("-m", "tests.compiled.counts", capability, family, timeout=900).stdout
+def on_both(first, second):
+    """An H100 and a consumer card. Each run of the checks reads a family's code for the first."""
+    return pytest.mark.parametrize("capability", [first, pytest.param(second, marks=pytest.mark.exhaustive)])
+
+
+def loops_of(capability, *family):
+    output = run_python("-m", "tests.compiled.counts", capability, *family, timeout=900).stdout
     return list(map(json.loads, output.splitlines()))
 
 
@@ -21,7 +25,7 @@ def assert_streams(loop, registers, shortest=None):
     assert loop["shortest_access"] >= (shortest or (16 if loop["itemsize"] == 4 else 8)), loop
 
 
-@ARCHITECTURES
+@on_both(90, 89)
 def test_the_first_order_sweeps(capability):
     loops = loops_of(capability, "first-order")
     assert len(loops) >= 2 * len(ALGORITHMS)
@@ -31,7 +35,7 @@ def test_the_first_order_sweeps(capability):
         assert loop["misaligned_rounds"] == 1, loop
 
 
-@ARCHITECTURES
+@on_both(90, 89)
 def test_the_sweeps_with_8_bit_moments(capability):
     loops = loops_of(capability, "8-bit")
     assert len(loops) >= 3 * len(ALGORITHMS)
@@ -40,7 +44,7 @@ def test_the_sweeps_with_8_bit_moments(capability):
         assert loop["depth"] <= 3 and loop["misaligned_rounds"] == 1 and loop["float64"] == 0, loop
 
 
-@ARCHITECTURES
+@on_both(89, 90)
 def test_the_second_order_sweeps(capability):
     loops = loops_of(capability, "second-order")
     assert len(loops) == 2 * (5 + 3)  # the chain's and KFAC's
@@ -48,10 +52,13 @@ def test_the_second_order_sweeps(capability):
         assert_streams(loop, registers=168)
 
 
-@ARCHITECTURES
-def test_the_merges_of_two_to_eight_tasks(capability):
-    loops = loops_of(capability, "merges")
-    assert len(loops) == 2 * 7 * 4
+@pytest.mark.parametrize(
+    ("capability", "task_counts"),
+    [(89, (3, 8)), *(pytest.param(each, range(2, 9), marks=pytest.mark.exhaustive) for each in (89, 90))],
+)
+def test_the_merges_of_two_to_eight_tasks(capability, task_counts):
+    loops = loops_of(capability, "merges", *task_counts)
+    assert len(loops) == 2 * len(task_counts) * 4
     for loop in loops:
         assert_streams(loop, registers=168)
         assert loop["depth"] <= 3, loop
@@ -59,5 +66,5 @@ def test_the_merges_of_two_to_eight_tasks(capability):
         if loop["kernel"] == "_statistics":
             elements = loop["read"] / loop["itemsize"] / tasks
             assert loop["float64"] / elements <= tasks * (tasks + 1) // 2 + tasks, loop
-        elif loop["itemsize"] == 2:
+        else:
             assert loop["float64"] == 0, loop

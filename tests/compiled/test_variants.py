@@ -1,3 +1,4 @@
+import os
 import re
 
 import pytest
@@ -6,11 +7,32 @@ from tests.support import ROOT, run_python
 from tests.worked_example import passes_with_lion
 
 pytest.importorskip("triton")
+OLDEST_TRITON = os.environ.get("OLDEST_TRITON")  # a folder, into which `make simulate` installs it
+IN_EVERY_RUN = [(100, "pairs"), (75, "kernels")]  # other tests compile for 80, 89 and 90
+THE_MATRIX = [(90, "all"), (100, "all"), *((capability, "pairs") for capability in (75, 80, 89, 120))]
 
 
-@pytest.mark.parametrize("capability", [75, 80, 89, 90, 100, 120])
-def test_every_kernel_compiles_without_spilling(capability):
-    output = run_python("-m", "tests.compiled.variants", capability, timeout=900).stdout
+def samples(usual, exhaustive):
+    cases = [*usual, *(pytest.param(*each, marks=pytest.mark.exhaustive) for each in exhaustive)]
+    return pytest.mark.parametrize(("capability", "sample"), cases)
+
+
+@samples(IN_EVERY_RUN, THE_MATRIX)
+def test_every_kernel_compiles_without_spilling(capability, sample):
+    assert_has_every_kernel(run_python("-m", "tests.compiled.variants", capability, sample, timeout=3600).stdout)
+
+
+@pytest.mark.skipif(not OLDEST_TRITON, reason="needs the folder that `make simulate` names in OLDEST_TRITON")
+@samples([(90, "pairs")], [(75, "kernels"), (120, "kernels")])
+def test_so_it_does_with_the_oldest_supported_triton(capability, sample):
+    path = f"{OLDEST_TRITON}:{ROOT}"
+    output = run_python("-m", "tests.compiled.variants", capability, sample, timeout=3600, PYTHONPATH=path).stdout
+    oldest = re.search(r'"triton>=([\d.]+)', (ROOT / "pyproject.toml").read_text())[1]
+    assert output.startswith(f"Triton {oldest}.")
+    assert_has_every_kernel(output)
+
+
+def assert_has_every_kernel(output):
     sources = "".join(path.read_text() for path in (ROOT / "kernels").glob("*.py"))
     kernels = re.findall(r"^@triton.jit.*?^def (\w+)", sources, re.MULTILINE | re.DOTALL)
     sweeps = re.findall(r"\bSweep\(\s*([a-z]\w+)", sources)

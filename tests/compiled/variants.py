@@ -1,4 +1,7 @@
-"""Compile the kernels that real steps launch, for one architecture: `python -m tests.compiled.variants 90 [--all]`."""
+"""Compile the kernels that real steps launch, for one architecture: `python -m tests.compiled.variants 90 pairs`.
+
+`kernels` compiles each kernel once, `pairs` lets every two options meet in every way, and `all` is the whole matrix.
+"""
 
 import itertools
 import sys
@@ -9,8 +12,29 @@ import fastopt
 from bench import standin
 from fastopt.core import backends
 from fastopt.first_order import registry
+from tests.sampling import covering
 
 FLOAT, BF16, FP16 = DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+WEIGHTS = [
+    {"dtype": dtype, "grad_dtype": grad_dtype, "compensate": compensate}
+    for dtype, grad_dtype, compensate in itertools.product(DTYPES, DTYPES, (True, False))
+    if compensate or dtype != FLOAT
+]
+WITH_NOISE = [  # only these formats have other kernels for a transposed weight
+    dict(zip(("dtype", "grad_dtype", "compensate", "moments", "transposed"), values))
+    for values in [
+        (BF16, BF16, "stochastic", "8bit", False),
+        (BF16, BF16, "stochastic", "float32", True),
+        (BF16, BF16, True, "8bit", False),
+        (BF16, BF16, True, "8bit", True),
+        (FP16, FP16, "stochastic", "8bit", False),
+        (FP16, FLOAT, "stochastic", "8bit", True),
+        (FLOAT, FLOAT, True, "8bit", False),
+    ]
+]
+SECOND_ORDER = [fastopt.SecondOrderOptimizer, fastopt.KFAC]
+MERGES = [fastopt.GradVac, fastopt.UPGrad, fastopt.MetaBalance]
+TASKS = (8, 64, 1, 2, 3, 4, 5, 6, 7, 9, 17)
 
 
 def model_of(dtype, grad_dtype, transposed=False):
@@ -22,67 +46,88 @@ def model_of(dtype, grad_dtype, transposed=False):
 
 
 def take_a_step(optimizer, model):
-    model.zero_grad()
     model(torch.ones(2, 64, dtype=model.weight.dtype)).mean().backward()
     optimizer.step()
 
 
-def launch_first_order(dtype, grad_dtype, compensate=True, variants=True, moments="float32", transposed=False):
-    for name, cls in registry.by_algorithm().items():
-        settings = backends.module(backends.KERNELS, name).RULE.variants if variants else ()
-        for options in ({}, *({setting: True} for setting in settings)):
-            model = model_of(dtype, grad_dtype, transposed)
-            groups = [{"params": model.parameters(), "moments": moments}]
-            take_a_step(cls(groups, **options, backend="triton", compensate=compensate), model)
+def launch_first_order(algorithm, dtype, grad_dtype, compensate=True, moments="float32", transposed=False):
+    (cls, *settings), model = algorithm, model_of(dtype, grad_dtype, transposed)
+    groups = [{"params": model.parameters(), "moments": moments}]
+    take_a_step(cls(groups, **dict.fromkeys(settings, True), backend="triton", compensate=compensate), model)
 
 
-def launch_second_order(dtype, grad_dtype, compensate=True):
-    model = model_of(dtype, grad_dtype)
-    options = {"lars": True, "normalizing_weights": True, "kl_clip": 1.0, "backend": "triton", "compensate": compensate}
-    take_a_step(fastopt.SecondOrderOptimizer(model, "Cov", {"Linear": "Diag"}, {}, **options), model)
-    take_a_step(fastopt.KFAC(model, backend="triton", compensate=compensate), model)
+def launch_second_order(algorithm, dtype, grad_dtype, compensate=True):
+    model, options = model_of(dtype, grad_dtype), {"backend": "triton", "compensate": compensate}
+    if algorithm is fastopt.SecondOrderOptimizer:
+        options |= {"curv_type": "Cov", "curv_shapes": {"Linear": "Diag"}, "curv_kwargs": {}}
+        options |= {"lars": True, "normalizing_weights": True, "kl_clip": 1.0}
+    take_a_step(algorithm(model, **options), model)
 
 
-def launch_merges(dtype, tasks, calls=1):
-    weight = model_of(dtype, dtype).weight
-    for cls in (fastopt.GradVac, fastopt.UPGrad, fastopt.MetaBalance):
-        method = cls([weight], num_tasks=tasks, backend="triton")
-        for _ in range(calls):
-            method.backward([weight.sum() for _ in range(tasks)])
+def launch_merge(algorithm, dtype, tasks, calls=1):
+    weight = torch.nn.Parameter(torch.ones(64, dtype=dtype))
+    method = algorithm([weight], num_tasks=tasks, backend="triton")
+    for _ in range(calls):  # a second one makes the totals float32
+        method.backward([weight.sum() for _ in range(tasks)])
+    method.merge()
+
+
+def launch_a_large_merge():
+    """Its partial sums are added in two stages."""
+    weight = torch.nn.Parameter(torch.empty(1 << 23))
+    for cls in (fastopt.GradVac, fastopt.MetaBalance):
+        method = cls([weight], num_tasks=8, backend="triton")
+        method.backward({0: weight.sum()})
         method.merge()
 
 
-def main(capability, everything):
-    driver = standin.install(capability)
-    steps = [(FLOAT, FLOAT, True), (BF16, BF16, True), (FP16, FLOAT, True)]
-    merges = [(FLOAT, 2, 1), (BF16, 8, 1), (FLOAT, 64, 1)]
-    small = [(BF16, "stochastic", "8bit", False)]
-    if everything:
-        small = [(FLOAT, True, "8bit", False), (BF16, True, "8bit", True), (FP16, "stochastic", "8bit", False)]
-        small += [
-            (BF16, True, "8bit", False),
-            (BF16, "stochastic", "8bit", False),
-            (BF16, "stochastic", "float32", True),
-        ]
-        steps = [each for each in itertools.product(DTYPES, DTYPES, (True, False)) if each[0] != FLOAT or each[2]]
-        merges = itertools.product(DTYPES, (1, 2, 3, 4, 5, 6, 7, 8, 9, 17, 64), (1, 2))
-    for dtype, grad_dtype, compensate in steps:
-        launch_first_order(dtype, grad_dtype, compensate, variants=everything or dtype == BF16)
-        if everything or dtype == BF16:
-            launch_second_order(dtype, grad_dtype, compensate)
-    for dtype, compensate, moments, transposed in small:
-        launch_first_order(dtype, dtype, compensate, everything, moments, transposed)
-    for arguments in merges:
-        launch_merges(*arguments)
+def first_order_algorithms():
+    """Each class, alone and with each setting that selects other sweeps."""
+    for name, cls in registry.by_algorithm().items():
+        yield (cls,)
+        yield from ((cls, setting) for setting in backends.module(backends.KERNELS, name).RULE.variants)
 
-    most, spills = {}, []
+
+def matrix():
+    """For each way of launching, the options of every case. The first ones need the most registers."""
+
+    def crossed(algorithms, others):
+        return [{"algorithm": algorithm} | other for other in others for algorithm in algorithms]
+
+    plain = [each | {"moments": "float32", "transposed": False} for each in WEIGHTS]
+    merges = itertools.product(TASKS, DTYPES, (1, 2))
+    return {
+        launch_first_order: crossed(list(first_order_algorithms()), WITH_NOISE + plain),
+        launch_second_order: crossed(SECOND_ORDER, WEIGHTS[::-1]),
+        launch_merge: crossed(MERGES, [dict(zip(("tasks", "dtype", "calls"), each)) for each in merges]),
+    }
+
+
+SAMPLES = {
+    "kernels": lambda cases: covering(cases, 1, lambda case: {"algorithm": case["algorithm"]}),
+    "pairs": lambda cases: covering(cases, 2),
+    "all": list,
+}
+
+
+def main(capability, sample):
+    driver = standin.install(capability)
+    for launch, cases in matrix().items():
+        for case in SAMPLES[sample](cases):
+            launch(**case)
+    launch_a_large_merge()
+
+    most, spills, version = {}, [], sys.modules["triton"].__version__
     for binary in driver.binaries:
         registers, spilled = binary.resources()
-        spills += [f"{binary.name} spills {spilled} bytes at {registers} registers"] * bool(spilled)
         most[binary.name] = max(registers, most.get(binary.name, 0))
+        # docs/kernels.md names this one, which is the solver for more than 32 tasks.
+        is_known = version.startswith("3.6.") and (binary.name, registers) == ("_upgrad_weights", 255)
+        if spilled and not is_known:
+            spills.append(f"{binary.name} spills {spilled} bytes at {registers} registers")
     assert not spills, f"on sm_{capability}: {spills}"
-    print(f"sm_{capability}: {len(driver.binaries)} variants, no spills, most registers {most}")
+    print(f"Triton {version}, sm_{capability}: {len(driver.binaries)} variants, most registers {most}")
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), "--all" in sys.argv)
+    main(int(sys.argv[1]), sys.argv[2])

@@ -1,5 +1,6 @@
 """Checkpoints, changing models and refusals, and what both second-order classes promise about their hooks."""
 
+import contextlib
 import copy
 import io
 import itertools
@@ -232,3 +233,15 @@ def test_it_takes_the_model_and_lets_go_of_it():
     assert not optimizer.model[0]._forward_hooks
     with pytest.raises(RuntimeError, match="closed"):
         optimizer.step()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_layer_with_gradients_and_no_curvature_is_named_once_and_an_idle_one_never():
+    experts = nn.ModuleDict({name: nn.Linear(4, 3) for name in ("called", "bypassed", "idle")}).to(DEVICE)
+    optimizer = fastopt.KFAC(experts, curvature_interval=2)
+    experts["idle"].weight.grad = torch.zeros_like(experts["idle"].weight)
+    for step in range(14):
+        optimizer.zero_grad(set_to_none=False)
+        (experts["called"](rows(step)) + experts["bypassed"].forward(rows(step))).square().mean().backward()
+        with pytest.warns(UserWarning, match=r"layers \['bypassed'\]") if step == 4 else contextlib.nullcontext():
+            optimizer.step()

@@ -310,3 +310,23 @@ def test_a_post_accumulate_hook_runs_once_on_the_merged_gradient(cls, reentrant)
     assert seen == [(id(data), [1, 1])]
     method.merge()
     assert sorted(seen) == sorted((id(leaf), [1, 1]) for leaf in (managed, guest, data))
+
+
+@pytest.mark.parametrize("source", ["a function", "a hook"])
+@pytest.mark.parametrize("calls", [[(0, 1)], [(0,), (1,)]], ids=["one call", "a call each"])
+def test_a_gradient_in_a_reused_buffer_counts_for_its_own_task(source, calls):
+    """As a CUDA graph's do."""
+    weight, buffer = nn.Parameter(torch.ones(2)), torch.zeros(2)
+
+    class ThroughBuffer(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, tensor: tensor.clone())
+        backward = staticmethod(lambda ctx, grad: buffer.copy_(grad).detach())
+
+    if source == "a hook":
+        weight.register_hook(buffer.copy_)
+    method = fastopt.PCGrad([weight], num_tasks=2)
+    for tasks in calls:
+        output = ThroughBuffer.apply(weight) if source == "a function" else weight
+        method.backward({task: (task + 1) * output[task] for task in tasks})
+    method.merge()
+    assert weight.grad.tolist() == [1, 2]

@@ -136,3 +136,39 @@ def test_the_order_is_a_fair_shuffle_that_depends_on_the_seed():
     counts = collections.Counter(map(tuple, orders))
     assert len(counts) == 6 and all(150 < count < 250 for count in counts.values())
     assert orders[:20] != [visiting_order(3, 1, torch.tensor(merges))[1].tolist() for merges in range(20)]
+
+
+@pytest.mark.parametrize("tasks", [2, 11])
+@pytest.mark.parametrize(("size", "gain"), [(1.0, 1.0), (1e30, 1.0), (1e-20, 1.0), (1e-30, 1e50), (1e30, 1e-50)])
+def test_terms_that_cancel_a_millionfold_keep_45_bits(tasks, size, gain, backend):
+    """Plain float32 would be wrong by a tenth of it. A gain puts the weights beyond float32's range."""
+    params, weights = parameters([(601,)]), gain * (1 + torch.rand(tasks, dtype=torch.float64, device=DEVICE))
+    grads = size * randn(tasks, 601).double()
+    grads[-1] = -(weights[:-1] @ grads[:-1].float().double()) / weights[-1] + 1e-6 * size * randn(601).sign()
+    grads = grads.float()
+    method = fastopt.GradientSurgery(params, tasks, lambda gram: weights, backend=backend)
+    (found,), expected = merged(method, params, grads[:, None]), weights @ grads.double()
+    assert ((found - expected).abs() <= 2**-24 * expected.abs() + 2**-45 * (weights @ grads.double().abs())).all()
+
+
+def test_an_infinite_earlier_gradient_stays_infinite(backend):
+    params = parameters([(2,)])
+    params[0].grad = torch.tensor([torch.inf, 1.0], device=DEVICE)
+    method = fastopt.PCGrad(params, 2, backend=backend)
+    method.backward([params[0].sum()] * 2)
+    method.merge()
+    assert params[0].grad.tolist() == [torch.inf, 3]
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("cls", [fastopt.MetaBalance, fastopt.GradVac])
+def test_sums_that_are_added_in_two_stages_are_the_gradients_norms(cls, monkeypatch, launches):
+    monkeypatch.setattr("fastopt.kernels.sums.TERMS_PER_PROGRAM", 32)
+    params = parameters([(5,), (0,), (21_000,), (4097,)])
+    method, grads = cls(params, num_tasks=3, backend="triton"), [[randn(*p.shape) for p in params] for _ in range(3)]
+    merged(method, params, grads)
+    norms = torch.stack([torch.stack([grad.double().norm() for grad in task]) for task in grads]).T
+    assert_close(method.last_merge.norms.double(), norms if cls is fastopt.MetaBalance else norms.norm(dim=0), 1e-7)
+    assert launches.count("_add_partials") == 2
+    grads[1][2][-1] = torch.inf
+    assert merged(method, params, grads)[0].isnan().all()
