@@ -45,7 +45,7 @@ def test_a_missing_or_failing_peer_is_a_line_in_the_report(tmp_path):
 def test_without_triton_the_overview_still_times_the_reference_and_the_peers(tmp_path):
     output, results = quick_run(tmp_path, before="sys.modules['triton'] = None")
     named = {record["name"]: record for record in report.find(results, "step", algorithm="AdamW")}
-    assert named[YARDSTICK]["ms"] > 0 and named["fastopt reference"]["ms"] > 0 and "Triton" in named[KERNELS]["note"]
+    assert named[YARDSTICK]["ms"] > 0 and named["fastopt reference"]["ms"] > 0 and "ms" not in named[KERNELS]
     assert all(name in output for name in ("LAMB", "RAdam", "RangerLars", "MetaBalance", "UPGrad", "fastopt.KFAC"))
     assert "triton is not installed" not in output
 

@@ -326,6 +326,13 @@ def test_full_precision_lasts_until_its_last_user_leaves():
     assert tf32_readings()[0] == "ieee"
 
 
+def test_memory_that_another_tensor_or_library_has_is_told_from_a_tensors_own():
+    own, shared = torch.ones(2, 2).T.data, torch.ones(4)
+    assert not tensors.is_held_elsewhere(own) and not tensors.is_held_elsewhere(own.to_sparse())
+    assert tensors.is_held_elsewhere(shared[1:].data)
+    assert tensors.is_held_elsewhere(torch.frombuffer(bytearray(4), dtype=torch.float32))
+
+
 def test_gpt2s_linear_layer_is_found():
     block = pytest.importorskip("transformers.models.gpt2.modeling_gpt2")
     assert transformers.conv1d() is block.Conv1D

@@ -10,7 +10,6 @@ import fastopt
 from bench import models
 from bench.counts import count, peak_bytes
 from bench.merges import GivenGradients
-from fastopt.multi_task.passes import Passes
 from tests.multi_task.support import build as build_method
 from tests.multi_task.support import losses_for
 from tests.second_order.support import EVERYTHING, batch, build, closure_for
@@ -224,7 +223,7 @@ def test_no_program_adds_more_than_4096_of_a_merges_partial_sums(cls, tasks, mod
             terms.append(int(bounds.diff().max()) * own._constants["PARTS"] * -(-entries // own._grid[1]))
 
     # No kernel runs, nothing is copied, and memory that is never touched costs nothing.
-    monkeypatch.setattr(Passes, "_copy_if_reusable", lambda *_: None)
+    monkeypatch.setattr("fastopt.compat.tensors.is_held_elsewhere", lambda tensor: False)
     params, terms = [nn.Parameter(torch.empty(shape, device=DEVICE)) for shape in models.MODELS[model]()], []
     method = build_method(cls, params, tasks, backend="triton")
     method.backward([GivenGradients.apply([param.detach() for param in params], *params) for _ in range(tasks)])

@@ -1,6 +1,8 @@
 """A leaf's hooks, above all those that run when its `.grad` has been accumulated."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -25,6 +27,19 @@ def run(leaves: Iterable[Tensor]) -> None:
             hook(leaf)
 
 
-def may_replace_gradient(leaf: Tensor) -> bool:
-    """Whether it has a hook from `register_hook`."""
-    return bool(leaf._backward_hooks)
+@contextmanager
+def copying_replacements(leaves: Iterable[Tensor]) -> Iterator[None]:
+    """What a hook from `register_hook` returns is copied, since it may be a buffer that the hook writes again."""
+    originals = [(hooks, dict(hooks)) for leaf in leaves if (hooks := leaf._backward_hooks)]
+    for hooks, own in originals:
+        hooks.update({key: partial(_copied_result, hook) for key, hook in own.items()})
+    try:
+        yield
+    finally:
+        for hooks, own in originals:
+            hooks.update({key: hook for key, hook in own.items() if key in hooks})  # one may have removed itself
+
+
+def _copied_result(hook: Callable[[Tensor], Tensor | None], grad: Tensor) -> Tensor | None:
+    result = hook(grad)
+    return result if result is None or result is grad else result.clone()

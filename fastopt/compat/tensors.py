@@ -27,3 +27,11 @@ def map_tensors(function: Callable[[Tensor], Tensor], nested: Any) -> Any:
 
 def tensors_in(nested: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
+
+
+def is_held_elsewhere(tensor: Tensor) -> bool:
+    """Whether another tensor has a plain tensor's memory too, or something other than PyTorch owns it."""
+    if type(tensor) is not Tensor or tensor.layout != torch.strided:
+        return False
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2 or not storage.resizable()  # `storage` itself is one user

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastopt.compat import autograd, hooks
+from fastopt.compat import autograd, hooks, tensors
 from fastopt.core.gradients import SetAside
 from fastopt.multi_task import sparse
 
@@ -73,6 +73,7 @@ class Passes(ExitStack):
     def __enter__(self) -> "Passes":
         self.enter_context(self._aside)
         self._follow_parameters(self._graph)
+        self.enter_context(hooks.copying_replacements(self._aside.leaves))
         return self
 
     def _follow(self, graph: autograd.Survey) -> None:
@@ -86,7 +87,16 @@ class Passes(ExitStack):
         self._follow(graph._replace(leaves=[leaf for leaf in graph.leaves if isinstance(leaf, nn.Parameter)]))
 
     def run(self, root: Any, seed: Tensor, keep: bool) -> dict[Tensor, Tensor]:
-        """One task's gradients."""
+        """One task's gradients, in memory that no later pass writes."""
+        found = self._gradients(root, seed, keep)
+        # PyTorch's own nodes return new memory. A custom one may return a buffer that it keeps, as a CUDA graph does.
+        for leaf in found if self._graph.custom else ():
+            found[leaf] = found[leaf].data  # which lets go of the tensor that autograd returned, and of its base
+            if tensors.is_held_elsewhere(found[leaf]):
+                found[leaf] = found[leaf].clone()
+        return found
+
+    def _gradients(self, root: Any, seed: Tensor, keep: bool) -> dict[Tensor, Tensor]:
         found: dict[Tensor, Tensor] = {}
         try:
             if self._whole:
@@ -106,10 +116,4 @@ class Passes(ExitStack):
             # Also after `autograd.grad`: a custom function may have run a backward pass of its own.
             if (grad := leaf.grad) is not None:
                 found[leaf], leaf.grad = sparse.plus(grad, found[leaf]) if leaf in found else grad, None
-        self._copy_if_reusable(found)
         return found
-
-    def _copy_if_reusable(self, grads: dict[Tensor, Tensor]) -> None:
-        """PyTorch's own nodes return new memory. A custom one or a hook may return a buffer that it writes again."""
-        for leaf in grads if self._graph.custom else filter(hooks.may_replace_gradient, grads):
-            grads[leaf] = grads[leaf].clone()

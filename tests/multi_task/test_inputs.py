@@ -312,7 +312,7 @@ def test_a_post_accumulate_hook_runs_once_on_the_merged_gradient(cls, reentrant)
     assert sorted(seen) == sorted((id(leaf), [1, 1]) for leaf in (managed, guest, data))
 
 
-@pytest.mark.parametrize("source", ["a function", "a hook"])
+@pytest.mark.parametrize("source", ["a function", "a function's alias", "a hook"])
 @pytest.mark.parametrize("calls", [[(0, 1)], [(0,), (1,)]], ids=["one call", "a call each"])
 def test_a_gradient_in_a_reused_buffer_counts_for_its_own_task(source, calls):
     """As a CUDA graph's do."""
@@ -320,13 +320,24 @@ def test_a_gradient_in_a_reused_buffer_counts_for_its_own_task(source, calls):
 
     class ThroughBuffer(torch.autograd.Function):
         forward = staticmethod(lambda ctx, tensor: tensor.clone())
-        backward = staticmethod(lambda ctx, grad: buffer.copy_(grad).detach())
+        backward = staticmethod(lambda ctx, grad: buffer.copy_(grad)[:] if "alias" in source else buffer.copy_(grad))
 
     if source == "a hook":
         weight.register_hook(buffer.copy_)
     method = fastopt.PCGrad([weight], num_tasks=2)
     for tasks in calls:
-        output = ThroughBuffer.apply(weight) if source == "a function" else weight
+        output = weight if source == "a hook" else ThroughBuffer.apply(weight)
         method.backward({task: (task + 1) * output[task] for task in tasks})
     method.merge()
     assert weight.grad.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_custom_functions_new_gradients_are_not_copied(reentrant):
+    layer = nn.Linear(3, 2)
+    method = fastopt.PCGrad(layer.parameters(), num_tasks=2)
+    x = torch.ones(4, 3, requires_grad=True)
+    output = checkpoint(layer, x, use_reentrant=True) if reentrant else torch.compile(layer, backend="aot_eager")(x)
+    with torch._functorch.config.patch(donated_buffer=False):
+        operations = count(lambda: method.backward(list(output.sum(0)))).operations
+    assert operations.count("clone") <= 1  # the input's gradient
