@@ -28,7 +28,8 @@ class Terms(Constant):
     def __init__(self, count: int, widest: int, warps: int) -> None:
         self.count, self.side = count, min(count, tasks.AT_ONCE)
         self.tasks = range(count)
-        self.width, self.tile = 16 // widest, 32 * warps * 8
+        self.width = 16 // widest
+        self.tile = 32 * warps * (8 if count <= 4 else self.width)  # as much as the registers hold
         self._identify("Terms", vars(self))
 
     def sides(self) -> Any:
@@ -84,6 +85,18 @@ def _add_terms(total: Pair, terms: tl.tuple, grads: tl.tuple, OUTPUT: tl.constex
 
 
 @inline
+def _fetch(
+    work: _Sum, terms: tl.tuple, at: tl.tensor, high: tl.tensor, offsets: tl.tensor,
+    LAYOUT: tl.constexpr, WIDTH: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """A tile of each term's gradient, and one of what is already there."""
+    first, mask = work.start + at, at + offsets < high
+    grads = tasks.load_each([term.address for term in terms], first, offsets, mask, LAYOUT.dtype("task0"), WIDTH)
+    (earlier,) = tasks.load_each((work.earlier,), first, offsets, mask, LAYOUT.dtype("output"), WIDTH)
+    return grads, earlier
+
+
+@inline
 def _loop(
     work: _Sum, terms: tl.tuple, at: tl.tensor, high: tl.tensor,
     LAYOUT: tl.constexpr, TERMS: tl.constexpr, WIDTH: tl.constexpr,
@@ -92,20 +105,21 @@ def _loop(
     OUTPUT: tl.constexpr = LAYOUT.dtype("output")
     TILE: tl.constexpr = TERMS.tile if WIDTH > 1 else TERMS.tile // 4
     offsets = tl.arange(0, TILE)
+    grads, earlier = _fetch(work, terms, at, high, offsets, LAYOUT, WIDTH)
     while at < high:
         first, mask = work.start + at, at + offsets < high
-        grads = tasks.load_each([term.address for term in terms], first, offsets, mask, GRAD, WIDTH)
-        (earlier,) = tasks.load_each((work.earlier,), first, offsets, mask, OUTPUT, WIDTH)
         total = _add_terms(Pair(widen(earlier), tl.full([TILE], 0.0, tl.float32)), terms, grads, OUTPUT)
         if TERMS.count > TERMS.side:
             for task in range(TERMS.side, TERMS.count, TERMS.side):
                 more = [_term(work, task + k, LAYOUT, TERMS) for k in TERMS.sides()]
-                grads = tasks.load_each([each.address for each in more], first, offsets, mask, GRAD, WIDTH)
-                total = _add_terms(total, more, grads, OUTPUT)
+                others = tasks.load_each([each.address for each in more], first, offsets, mask, GRAD, WIDTH)
+                total = _add_terms(total, more, others, OUTPUT)
         output = access.pointer(work.output, first, OUTPUT, WIDTH * OUTPUT.primitive_bitwidth // 8)
         result = pairs.rounded(total) if OUTPUT.primitive_bitwidth == 32 else narrow(total.high, OUTPUT)
         tl.store(output + offsets, result, mask)
         at += TILE
+        # At the end of the body, or ptxas would spread the loads among the arithmetic, and wait more than once.
+        grads, earlier = _fetch(work, terms, at, high, offsets, LAYOUT, WIDTH)
 
 
 @triton.jit(do_not_specialize=["flag_at"])
