@@ -10,28 +10,32 @@ ON_MOCK_GPUS := $(SIMULATORS)/cudasim/run --gpus 2
 CUDA_TESTS := $(addprefix tests/,test_pretrained.py test_gpu.py test_graphs.py test_rocm.py kfac/test_values.py)
 export OLDEST_TRITON := $(abspath $(VENV))/oldest-triton
 
-.PHONY: test test-slow simulate simulators test-exhaustive bench gpu-check lint
+.PHONY: test test-slow simulate compiled on-ptxsim on-the-mock test-exhaustive bench gpu-check lint
 
 test: $(VENV)/.dev
-	$(PYTEST) $(ON_TWO_CORES) --sample -m "not slow"
+	$(PYTEST) $(ON_TWO_CORES) --sample -m "not slow and not exhaustive"
 
 test-slow: $(VENV)/.dev
-	$(PYTEST) $(ON_TWO_CORES) -m slow
+	$(PYTEST) $(ON_TWO_CORES) -m "slow and not exhaustive"
 
 # What can be checked of the kernels without a GPU. It needs Linux, gcc and a CUDA 13 build of PyTorch.
-simulate: simulators $(OLDEST_TRITON)
-	$(PYTEST) $(ON_TWO_CORES) tests/compiled -m "not exhaustive"
+simulate: on-ptxsim on-the-mock compiled
+
+on-ptxsim: $(VENV)/.dev
+	$(ON_PTXSIM) $(SIMULATORS)/ptxsim/selftest.py --noconftest
 	$(ON_PTXSIM) $(ON_TWO_CORES) -m kernel --ignore tests/stacks  # ranks interpret in their own processes
+
+on-the-mock: $(VENV)/.dev
+	$(ON_MOCK_GPUS) $(PYTEST) $(SIMULATORS)/cudasim/selftest.py --noconftest
 	$(ON_MOCK_GPUS) --lag $(PYTEST) $(ON_TWO_CORES) $(CUDA_TESTS) -m "not exhaustive"
 	$(ON_MOCK_GPUS) $(PYTEST) tests/stacks/test_gpus.py
 
-simulators: $(VENV)/.dev
-	$(ON_PTXSIM) $(SIMULATORS)/ptxsim/selftest.py --noconftest
-	$(ON_MOCK_GPUS) $(PYTEST) $(SIMULATORS)/cudasim/selftest.py --noconftest
+compiled: $(VENV)/.dev $(OLDEST_TRITON)
+	$(PYTEST) $(ON_TWO_CORES) tests/compiled -m "not exhaustive"
 
 # The rest of what the targets above take samples of.
 test-exhaustive: $(VENV)/.dev $(OLDEST_TRITON)
-	$(PYTEST) $(ON_TWO_CORES) -m kernel
+	$(PYTEST) $(ON_TWO_CORES) -m "kernel or exhaustive"
 	$(PYTEST) $(ON_TWO_CORES) tests/compiled -m exhaustive
 	$(ON_MOCK_GPUS) $(PYTEST) $(ON_TWO_CORES) tests/test_pretrained.py -m exhaustive
 	PYTHONPATH=$(OLDEST_TRITON) $(ON_MOCK_GPUS) $(PYTEST) $(ON_TWO_CORES) tests/test_pretrained.py
@@ -55,5 +59,5 @@ $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(RUN)
 	$(RUN) -m pip install --quiet --editable ".[$*]"
 	touch $@
 
-$(OLDEST_TRITON): | $(RUN)
+$(OLDEST_TRITON): | $(VENV)/.dev
 	$(RUN) -m pip install --quiet --no-deps --target $@ triton==3.6.0

@@ -95,7 +95,7 @@ INSIDE = {
     "RMSprop": {"momentum": 0.5, "centered": True},
     "SGD": {"momentum": 0.5},
 }
-thoroughly = pytest.mark.parametrize("count", [SAMPLED, pytest.param(len(RETYPED), marks=pytest.mark.slow)])
+thoroughly = pytest.mark.parametrize("count", [SAMPLED, pytest.param(len(RETYPED), marks=pytest.mark.exhaustive)])
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -117,11 +117,11 @@ def test_the_smaller_formats(count):
     check_each_entry(lambda model: build(fastopt.Lamb, model, moments="8bit"), count, torch.bfloat16, inputs=1024)
 
 
-@pytest.mark.slow
+@thoroughly
 @pytest.mark.parametrize("name", INSIDE)
-def test_each_of_torch_optims_classes_inside_a_wrapper(name):
+def test_each_of_torch_optims_classes_inside_a_wrapper(name, count):
     inner = functools.partial(getattr(torch.optim, name), **INSIDE[name])
-    check_each_entry(lambda model: build(fastopt.PCGrad, model, inner), len(RETYPED))
+    check_each_entry(lambda model: build(fastopt.PCGrad, model, inner), count)
 
 
 @each(CLASSES)

@@ -20,7 +20,7 @@ assert sys.modules["fastopt.kernels.radam"].__file__.startswith(sys.argv[1])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize("form", ["wheel", "sdist", pytest.param("git", marks=pytest.mark.exhaustive)])
 def test_it_installs_and_runs_outside_the_checkout(form, tmp_path):
     for package in ("build", "setuptools", "pip", "triton", "numpy"):
         spec = importlib.util.find_spec(package)

@@ -8,8 +8,9 @@ from tests.worked_example import passes_with_lion
 
 pytest.importorskip("triton")
 OLDEST_TRITON = os.environ.get("OLDEST_TRITON")  # a folder, into which `make simulate` installs it
-IN_EVERY_RUN = [(100, "pairs"), (75, "kernels")]  # other tests compile for 80, 89 and 90
-THE_MATRIX = [(90, "all"), (100, "all"), *((capability, "pairs") for capability in (75, 80, 89, 120))]
+# ptxsim builds for sm_80 too, and so shares most of those compilations. Other tests build for 89 and 90.
+IN_EVERY_RUN = [(80, "pairs"), (100, "kernels"), (75, "kernels")]
+THE_MATRIX = [(90, "all"), (100, "all"), *((capability, "pairs") for capability in (75, 89, 120))]
 
 
 def samples(usual, exhaustive):
