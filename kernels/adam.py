@@ -46,6 +46,8 @@ def plus_share(value: tl.tensor, factor: tl.tensor, weight: tl.tensor) -> tl.ten
 def update_moments(tile: tl.tuple, grad: tl.tensor, s: Moments) -> tuple:
     m = tl.fma(s.beta1, load(tile.exp_avg), s.beta3 * grad)
     v = tl.fma(s.beta2, load(tile.exp_avg_sq), s.beta4 * grad * grad)
+    if len(tile.exp_avg.scales) != 0:
+        m = tl.where(v == 0, 0.0, m)  # or its code could be rounded away from zero, with ε alone to divide it
     return store(tile.exp_avg, m), store(tile.exp_avg_sq, v)
 
 

@@ -42,6 +42,7 @@ class NoiseFacts(NamedTuple):
     """These come next in a row, if anything is rounded stochastically."""
 
     place: int  # of the parameter in its optimizer
+    seed: int  # the address of a stochastic weight's, or 0
     first_index: int  # of the shard in the whole tensor
     in_order: bool  # whether its elements lie in memory by their indices; if not, an `Axis` for each says how they do
 

@@ -64,7 +64,8 @@ def prepare_scalars(
     is_stepped = tl.where(skip, False, exists & (access.column(row, "grad", LAYOUT) != 0))
     state, seed = _scalar_state(table, row, is_stepped, LAYOUT, True), tensor * 0
     if LAYOUT.has_noise:
-        seed = noise.seed_of(state.step, access.column(row, "place", LAYOUT), access.column(row, "first_index", LAYOUT))
+        place = access.column(row, "place", LAYOUT) + access.scalar_at(access.column(row, "seed", LAYOUT), tl.int64, 0)
+        seed = noise.seed_of(state.step, place, access.column(row, "first_index", LAYOUT))
     own = PREPARED.cls(skip=skip, grad_factor=factor, seed=seed, scalars=PREPARE(access.config(group, LAYOUT), state))
     access.pack(prepared + tensor * PREPARED.words, own, exists, PREPARED)
 

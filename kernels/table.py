@@ -103,7 +103,8 @@ class Table:
         self._packed[self.layout.rows_at + row.offset(column) + within : self._groups_at : row.words] = words
 
     def _write_noise_facts(self, batch: Batch, axes: list[list[tuple[int, int]]]) -> None:
-        self._write("place", batch.indices)
+        self._write("place", batch.places)
+        self._write("seed", list(map(Tensor.data_ptr, batch.seeds)) or [0] * self.tensors)
         self._write("first_index", batch.first_indices)
         self._write("in_order", (len(own) == 1 for own in axes))
         for index, name in enumerate(self.layout.axes()):

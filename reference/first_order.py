@@ -127,7 +127,8 @@ class _Update:
                 setattr(state, slot.key, number(row[slot.key].add_(1).to(scalar_dtype(batch.device))))
         if batch.needs_noise:
             first += batch.first_indices[self.place]
-            state.noise = Noise(state.step, batch.indices[self.place], first, like=row["weight"])
+            place = batch.places[self.place] + (batch.seeds[self.place] if batch.seeds else 0)
+            state.noise = Noise(state.step, place, first, like=row["weight"])
         return state
 
 

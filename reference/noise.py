@@ -19,7 +19,7 @@ def mix(x: Any) -> Any:
 class Noise:
     """For the elements of a tensor, or of the piece of it that starts at the index `first`."""
 
-    def __init__(self, step: Tensor | float, place: int, first: int, like: Tensor) -> None:
+    def __init__(self, step: Tensor | float, place: Tensor | int, first: int, like: Tensor) -> None:
         seed = mix(mix(step.long() if isinstance(step, Tensor) else int(step)) + place)
         self._hashes = mix(seed + torch.arange(first, first + like.numel(), device=like.device)).view(like.shape)
 

@@ -29,6 +29,9 @@ class WorkingState(SimpleNamespace):
 
     def round_moments(self) -> None:
         """Store the updated moments, and leave in their place what was stored. A second call does nothing."""
+        if "exp_avg_sq" in self.coded:
+            # Or a code of m could be rounded away from zero, with ε alone to divide it.
+            self.exp_avg.masked_fill_(self.exp_avg_sq == 0, 0)
         while self.coded:
             key, stored = self.coded.popitem()
             eight_bit.encode(getattr(self, key), *stored, self.noise.uniform(key))

@@ -19,6 +19,7 @@ from tests.support import (
     DEVICE,
     assert_close,
     assert_same,
+    clones,
     each,
     give_gradients,
     parameters,
@@ -226,3 +227,18 @@ def test_experts_may_take_turns_under_a_second_order_optimizer(shape, backend, p
         runs.append([list(experts.parameters()), optimizer.state_dict()["state"]])
     assert_close(*runs)
     assert plans.count(optimizer) == 1
+
+
+@pytest.mark.parametrize("listing", [[[2]], [[2, 1, 0]], [[1], [2, 0]]], ids=["others left", "reversed", "regrouped"])
+def test_a_copy_takes_over_its_state_wherever_it_is_listed(listing):
+    params = parameters([(3,)] * 3)
+    groups = [{"params": params[: 4 - len(listing)]}, {"params": params[2:]}][: len(listing)]
+    train(optimizer := fastopt.AdamW(groups), params, 1)
+    moments, copies = [optimizer.state[param]["exp_avg"].clone() for param in params], clones(params)
+    for group, own in zip(optimizer.param_groups, listing):
+        group["params"] = [copies[index] for index in own]
+    for copy in copies:
+        copy.grad = torch.zeros_like(copy)
+    optimizer.step()
+    for index in itertools.chain(*listing):
+        assert_close(optimizer.state[copies[index]]["exp_avg"], 0.9 * moments[index])

@@ -153,3 +153,46 @@ def test_yamls_null_is_no_layers_and_the_text_true_is_true():
     assert "2 layers get K-FAC" in build(fastopt.KFAC, tiny_model(), skip_layers=None).summary()
     runs = [fit(build(fastopt.AdamW, model := tiny_model(), maximize=flag), model, [0]) for flag in ("True", True)]
     assert_same(*runs)
+
+
+SCHEDULES = {
+    "one cycle": lambda own: torch.optim.lr_scheduler.OneCycleLR(
+        own, 0.01, 6, anneal_strategy="linear", cycle_momentum=False
+    ),
+    "past its end": lambda own: torch.optim.lr_scheduler.LambdaLR(own, lambda step: 1 - step / 5),
+}
+
+
+@each([cls for cls in CLASSES if cls is not fastopt.MetaBalance])
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_a_rate_that_a_schedule_has_left_below_zero_loads_and_steps(cls, schedule):
+    with process_group_for(cls):
+        optimizer, later = build(cls, model := tiny_model(), fastopt.AdamW), build(cls, tiny_model(), fastopt.AdamW)
+        scheduler = SCHEDULES[schedule](optimizer)
+        for step in range(6):
+            fit(optimizer, model, [step])
+            scheduler.step()
+        later.load_state_dict(through_disk(optimizer.state_dict()))
+        assert later.param_groups[0]["lr"] == optimizer.param_groups[0]["lr"] < 0
+        fit(optimizer, model, [6])
+        optimizer.param_groups[0]["lr"] = -0.5
+        with pytest.raises(ValueError, match="Invalid learning rate"):
+            fit(optimizer, model, [7])
+
+
+def test_a_setting_that_is_written_in_place_or_removed_is_read_again():
+    """Groups share their checks with the last step's."""
+    weight = torch.nn.Parameter(torch.full((1,), 4.0))
+    optimizer, weight.grad = fastopt.Lamb([{"params": [weight], "layer_adaptation": None}], lr=0.5), torch.ones(1)
+    ratios = []
+    for _ in range(2):
+        optimizer.step()
+        ratios.append(optimizer.state[weight]["trust_ratio"].item())
+        optimizer.param_groups[0].pop("layer_adaptation", None)
+    assert ratios[0] == 1 and ratios[1] > 3
+    for betas, holder in ((listed := [0.5, 0.5], listed), ((tensor := torch.tensor([0.5]), 0.5), tensor)):
+        optimizer.param_groups[0]["betas"] = betas
+        optimizer.step()
+        holder[0] = 2.0
+        with pytest.raises(ValueError, match="index 0"):
+            optimizer.step()

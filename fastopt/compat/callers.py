@@ -25,3 +25,11 @@ def is_being_prepared() -> bool:
     """Whether accelerate is wrapping an optimizer, which it does by passing its state through a checkpoint."""
     cls = getattr(sys.modules.get("accelerate.optimizer"), "AcceleratedOptimizer", None)
     return cls is not None and calling_object("__init__", cls) is not None
+
+
+def is_a_checkpointing_tool() -> bool:
+    """Whether `torch.distributed.checkpoint` or FSDP1 has led to this call."""
+    frame, tools = inspect.currentframe(), ("torch.distributed.checkpoint", "torch.distributed.fsdp")
+    while frame is not None and not frame.f_globals.get("__name__", "").startswith(tools):
+        frame = frame.f_back
+    return frame is not None

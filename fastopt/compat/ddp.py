@@ -1,5 +1,6 @@
 """What DistributedDataParallel shows of itself to the model inside it."""
 
+import gc
 import inspect
 from collections.abc import Iterable
 
@@ -29,3 +30,13 @@ def reducing_in_python(params: Iterable[Tensor]) -> list[DistributedDataParallel
 def will_reduce_gradients(wrapper: DistributedDataParallel) -> bool:
     """Whether its last forward pass ran outside `no_sync()`."""
     return wrapper.require_forward_param_sync
+
+
+def lets_ranks_leave_early(wrapper: DistributedDataParallel) -> bool:
+    """Whether it is under a `Join` that goes on when some ranks have run out of inputs."""
+    return wrapper._join_config.enable and not wrapper._join_config.throw_on_early_termination
+
+
+def on_the_heap() -> list[DistributedDataParallel]:
+    found = (each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
+    return [each for each in found if "_join_config" in vars(each)]

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import torch
 from torch.optim import Optimizer
 
 StateDict = dict[str, Any]
@@ -24,7 +25,8 @@ def load_with_hooks(optimizer: Optimizer, state_dict: StateDict, load: Callable[
     for pre_hook in optimizer._optimizer_load_state_dict_pre_hooks.values():
         if (changed := pre_hook(optimizer, state_dict)) is not None:
             state_dict = changed
-    load(state_dict)
+    with torch.inference_mode(False), torch.no_grad():  # the state must outlive an inference-mode block
+        load(state_dict)
     for post_hook in optimizer._optimizer_load_state_dict_post_hooks.values():
         post_hook(optimizer)
 

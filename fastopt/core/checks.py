@@ -63,17 +63,26 @@ def _as_float(name: str, value: Any) -> float:
         raise invalid(name, value, f"a number, not a {type(value).__name__}") from None
 
 
-def learning_rate(name: str, lr: Any, synchronise: bool = False) -> Tensor | float:
+def learning_rate(name: str, lr: Any, synchronise: bool = False, allowed: Range = NON_NEGATIVE) -> Tensor | float:
     """A tensor stays one. Off the CPU, its range is checked only if the caller may `synchronise`."""
-    if type(lr) is float and 0 <= lr < math.inf:
-        return lr
     if not isinstance(lr, Tensor):
-        return NON_NEGATIVE.check(name, lr)
+        return allowed.check(name, lr)
     if lr.is_cpu or lr.numel() != 1:
-        NON_NEGATIVE.check(name, lr)
+        allowed.check(name, lr)
     elif synchronise and not lr.is_meta:
-        NON_NEGATIVE.check(name, lr.cpu())
+        allowed.check(name, lr.cpu())
     return lr
+
+
+def rate_of(group: Mapping[str, Any], synchronise: bool = False) -> Tensor | float:
+    """A schedule may end a little below zero: by rounding, or by as much as a step of its decay."""
+    if type(lr := group["lr"]) is float and 0 <= lr < math.inf:
+        return lr
+    try:
+        return learning_rate("lr", lr, synchronise)
+    except ValueError:
+        margin = float(group.get("max_lr") or group.get("initial_lr", 0) / 4) + 1e-12
+        return learning_rate("lr", lr, synchronise, NON_NEGATIVE._replace(low=-margin))
 
 
 def pair(name: str, value: Any) -> tuple[Any, Any]:

@@ -17,29 +17,41 @@ _BETAS = {"beta1": "betas[0]", "beta2": "betas[1]"}
 def read(config: Any, group: dict[str, Any]) -> Any:
     """Each field is the group's entry of that name, checked, or its default. `betas` gives beta1 and beta2."""
     settings = config._field_defaults | group
+    if "lr" in config._fields:
+        settings["lr"] = checks.rate_of(group)
     if "beta1" in config._fields:
         settings["beta1"], settings["beta2"] = checks.pair("betas", group["betas"])
     return config._make([check(name, settings[key]) for key, name, check in _fields(config)])
 
 
-def read_each(config: Any, groups: list[dict[str, Any]], read_one: Callable[[dict[str, Any]], Any]) -> list[Any]:
-    """Groups that differ only in their learning rate, as under layer-wise decay, share the checks of the rest."""
-    if len(groups) == 1:
-        return [read_one(groups[0])]
-    rate_at, configs = config._fields.index("lr"), []
-    keys = [*(key for key in config._fields if key != "lr" and key not in _BETAS), "betas", "differentiable"]
-    known: dict[tuple, list[Any]] = {}
-    for group in groups:
-        try:
-            values = known.setdefault(tuple(map(group.get, keys)), [])
-        except TypeError:  # such as betas in a list
-            values = []
-        if values:
-            values[rate_at] = checks.learning_rate("lr", group["lr"])
-        else:
-            values += read_one(group)
-        configs.append(tuple.__new__(config, values))
-    return configs
+class Reader:
+    """Groups that differ only in their rate, from each other or from the last step's, share the checks of the rest."""
+
+    def __init__(self, config: Any) -> None:
+        self._config, self._rate_at = config, config._fields.index("lr")
+        self._keys = [*(key for key in config._fields if key != "lr" and key not in _BETAS), "betas", "differentiable"]
+        self._defaults = list(map(config._field_defaults.get, self._keys))
+        self._known: dict[tuple, list[Any]] = {}
+
+    def __call__(self, groups: list[dict[str, Any]], read_one: Callable[[Any], Any], *context: Any) -> list[Any]:
+        """`context` is whatever else `read_one` depends on."""
+        earlier, self._known, configs = self._known, {}, []
+        for group in groups:
+            settings = (*map(group.get, self._keys, self._defaults), *context)
+            try:
+                values = self._known[settings] = self._known.get(settings) or earlier[settings]
+                values[self._rate_at] = checks.rate_of(group)
+            except (KeyError, TypeError):
+                values = list(read_one(group))
+                if _cannot_change(settings):
+                    self._known[settings] = values
+            configs.append(tuple.__new__(self._config, values))
+        return configs
+
+
+def _cannot_change(value: Any) -> bool:
+    """A list or a tensor may be written in place."""
+    return all(map(_cannot_change, value)) if type(value) is tuple else isinstance(value, float | int | None)
 
 
 @functools.cache

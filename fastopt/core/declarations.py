@@ -13,7 +13,7 @@ from fastopt.core import blocks, checks
 Scalar = Tensor | float  # a 0-dim tensor where reading the number would be a host synchronisation
 
 # A Config is a NamedTuple whose fields have these types, or bool. Each is checked at every step.
-Rate = Annotated[Scalar, checks.learning_rate]
+Rate = Annotated[Scalar, lambda name, rate: rate]  # `checks.rate_of` needs the whole group
 Decay = Annotated[float, checks.DECAY.check]
 Fraction = Annotated[float, checks.FRACTION.check]
 NonNegative = Annotated[float, checks.NON_NEGATIVE.check]

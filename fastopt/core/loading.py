@@ -23,19 +23,20 @@ def safe_from_overwriting(
 ) -> dict[Tensor, dict[str, Any]]:
     """The saved states, with a copy of any tensor that is live state in another place."""
     own = (state for state in live.values() if isinstance(state, dict))
-    memory = {_memory_of(value) for state in own for value in state.values()} - {0}
+    memory = {memory_of(value) for state in own for value in state.values()} - {0}
     return {
         param: {
-            key: value.clone() if _memory_of(value) in memory and value is not live.get(param, {}).get(key) else value
+            key: value.clone() if memory_of(value) in memory and value is not live.get(param, {}).get(key) else value
             for key, value in saved.items()
         }
         for param, saved in states.items()
     }
 
 
-def _memory_of(value: Any) -> int:
+def memory_of(value: Any) -> int:
     shard = sharding.local(value)
-    return shard.untyped_storage().data_ptr() if type(shard) is Tensor else 0
+    is_plain = type(shard) in (Tensor, torch.nn.Parameter) and shard.layout == torch.strided
+    return shard.untyped_storage().data_ptr() if is_plain else 0
 
 
 def overwrite(target: dict[str, Any], source: dict[str, Any], keys: Collection[str], written: set[int]) -> None:

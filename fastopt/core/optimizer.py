@@ -8,22 +8,25 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from fastopt.compat import callers
+from fastopt.compat import callers, fsdp
 from fastopt.compat.dynamo import never_compiled
 from fastopt.compat.optimizer import attributes_to_copy, load_with_hooks
-from fastopt.core import backends, checkpoint, checks, loading, sharding
+from fastopt.compat.tensors import map_tensors
+from fastopt.core import backends, checkpoint, checks, loading, replacement, saving, sharding
 from fastopt.core.batch import Operands, Signature
 from fastopt.core.declarations import Slot, group_counter
 from fastopt.core.formats import HALVES, REMAINDER, STOCHASTIC
+from fastopt.core.notices import Notices
 from fastopt.core.plain import plain
 from fastopt.core.plan import Plan, signature_of
+from fastopt.core.proxies import WorksThroughProxies
 from fastopt.core.state import State, fit, fit_state, has_form
 from fastopt.kernels import cuda
 
 Group = dict[str, Any]
 
 
-class Optimizer(torch.optim.Optimizer):
+class Optimizer(WorksThroughProxies, torch.optim.Optimizer):
     """A subclass gives `_slots` and `_config`, and steps inside `with self._planned(operands) as plan`."""
 
     _dtypes: ClassVar[tuple[torch.dtype, ...]] = checks.FLOATS
@@ -46,7 +49,8 @@ class Optimizer(torch.optim.Optimizer):
         self._check_run_settings()
         self._plan: Plan | None = None
         self._planned_for: tuple = ()
-        self._listed: list[list[int]] = []  # each group's parameters, by id, so as not to keep replaced ones alive
+        self._listed: list[int] = []  # the parameters, by id, so as not to keep replaced ones alive
+        self._shapes, self._notices = replacement.Shapes(), Notices()
 
     def _check_run_settings(self) -> None:
         checks.choice("backend", self.backend, backends.NAMES)
@@ -75,7 +79,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _check_group(self, group: Group) -> None:
         if "lr" in group:
-            checks.learning_rate("lr", group["lr"], synchronise=True)
+            checks.rate_of(group, synchronise=True)
         self._config(group)
 
     def add_param_group(self, param_group: Group) -> None:
@@ -96,9 +100,20 @@ class Optimizer(torch.optim.Optimizer):
             param_group.update({key: plain(param_group[key]) for key in self.defaults.keys() & param_group.keys()})
         super().add_param_group(param_group)
         group = self.param_groups[-1]
-        self._listed.append(list(map(id, group["params"])))
+        self._listed += map(id, group["params"])
+        self._shapes.add(group["params"])
         if self._counter:
             group[self._counter] = self._resting_counter(group, group.get(self._counter))
+
+    def _group_keywords(self) -> frozenset[str]:
+        """The constructor's keywords for which each group has a value of its own."""
+        return frozenset(self.defaults)
+
+    def _value_of_keyword(self, name: str, default: Any) -> Any:
+        return getattr(self, name, getattr(self, f"_{name}", default))
+
+    def _check_keys(self) -> None:
+        self._notices.of_ignored_keys(self)
 
     def _fit_counter(self, group: Group, count: Any, taken: set[int], on_meta: bool = True) -> Tensor:
         """The count as a tensor on the device of the group's first parameter, or else of any group's."""
@@ -126,13 +141,23 @@ class Optimizer(torch.optim.Optimizer):
 
     def _follow_swapped_parameters(self) -> None:
         """accelerate and others replace parameters by moved or sharded copies; their state goes with them."""
-        current = set(map(id, self._listing()[0]))
-        orphans = {id(key): key for key in self.state if id(key) not in current}
-        for before, group in zip(self._listed, self.param_groups):
-            for key, new in zip(before, group["params"]):
-                if key in orphans and not self.state.get(new) and _is_copy(new, orphans[key]):
-                    self.state[new] = self.state.pop(orphans.pop(key))
-        self._listed = [list(map(id, group["params"])) for group in self.param_groups]
+        params = self._listing()[0]
+        for old, new in replacement.copies(self._listed, params, self.state):
+            self._hand_over(old, new)
+        self._listed = list(map(id, params))
+
+    def _hand_over(self, old: Tensor, new: Tensor) -> None:
+        self.state[new] = self.state.pop(old)
+
+    def _has_flat_buffers(self) -> bool:
+        return self._shapes.are_flattened(self._listing()[0])
+
+    def _refuse_flat_buffers(self) -> None:
+        if self._needs_whole_tensors and self._has_flat_buffers():
+            raise RuntimeError(
+                f"{self._name} needs whole tensors, but its parameters have been replaced by flat buffers, as "
+                "DeepSpeed's ZeRO and its own 16-bit modes do. Use DDP, or else fastopt.AdamW or fastopt.RAdam."
+            )
 
     # Steps
 
@@ -159,6 +184,10 @@ class Optimizer(torch.optim.Optimizer):
     def _is_stochastic(self, param: Tensor) -> bool:
         return self.compensate == STOCHASTIC and param.dtype in HALVES
 
+    def _as_loaded(self, saved: dict[str, Any], slots: Sequence[Slot]) -> dict[str, Any]:
+        """A checkpoint's state for a parameter that has those slots, with whatever a lenient load calls for."""
+        return saved
+
     def _saved_slots(self, saved: dict[str, Any], param: Tensor, group: Group) -> Sequence[Slot]:
         """Those that a checkpoint's state must have."""
         return self._all_slots(param, group)
@@ -171,6 +200,7 @@ class Optimizer(torch.optim.Optimizer):
 
         `context` is whatever else the slots or the tables depend on.
         """
+        self._check_keys()
         context = (self.backend, self.compensate, len(self.param_groups), *context)
         plan, self._plan = self._plan, None
         if plan is None or context != self._planned_for or not self._still_holds(plan, operands):
@@ -189,6 +219,7 @@ class Optimizer(torch.optim.Optimizer):
     def _make_plan(self, operands: Operands, earlier: dict[int, Signature]) -> Plan:
         """`earlier` has the last plan's members, which stay if they can, since their gradients may come back."""
         self._check_run_settings()
+        self._refuse_flat_buffers()
         signatures = self._members(operands, earlier)
         params = {index: operands.params[index] for index in signatures}
         if any(map(cuda.is_capturing, {param.device for param in params.values()})):
@@ -266,8 +297,9 @@ class Optimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """Return a checkpoint in the form of `torch.optim`'s, which holds only tensors and plain values.
 
-        Every trainable parameter has state in it, even before the first step. Its tensors are the optimizer's own, so
-        save it or copy it before the next step.
+        Every trainable parameter has state in it. Before the first step that is a blank copy, which starts the
+        optimizer again when it is loaded. Later its tensors are the optimizer's own, so save it or copy it before the
+        next step.
 
         Example:
             >>> import torch, fastopt
@@ -277,8 +309,21 @@ class Optimizer(torch.optim.Optimizer):
             ['exp_avg', 'exp_avg_sq', 'step']
         """
         # accelerate passes the state through a checkpoint before it shards, when all of it may not fit.
-        if not callers.is_being_prepared():
+        if not (is_being_prepared := callers.is_being_prepared()):
             self._fill_state()
+        with torch.inference_mode(False), torch.no_grad():
+            is_blank, is_for_a_tool = self._is_blank(), callers.is_a_checkpointing_tool()
+            for param in self._listing()[0]:
+                saving.mark_second_moments(self.state.get(param) or {}, is_blank)
+            state_dict = self._own_state_dict(self._listed_state_dict())
+            if is_for_a_tool or self._is_sharded():
+                state_dict = self._portable(state_dict)
+            if is_blank and not is_for_a_tool and not is_being_prepared:  # `dcp.load` fills its own in place
+                state_dict = map_tensors(lambda tensor: tensor.detach().clone(), state_dict)
+        return with_plain_groups(state_dict)
+
+    def _listed_state_dict(self) -> dict[str, Any]:
+        """Without the run's settings, and the state of parameters that have left the groups."""
         listed = set(map(id, self._listing()[0]))
         removed = [key for key in self.state if isinstance(key, Tensor) and id(key) not in listed]
         aside = {key: self.state.pop(key) for key in removed}
@@ -289,7 +334,25 @@ class Optimizer(torch.optim.Optimizer):
         for group in state_dict.get("param_groups", ()):
             for key in checkpoint.RUN_SETTINGS:
                 group.pop(key, None)
-        return with_plain_groups(self._own_state_dict(state_dict))
+        return state_dict
+
+    def _is_blank(self) -> bool:
+        """Whether it has taken no step, or has been loaded from before one."""
+        return not any(map(saving.differs, self._counters())) and not any(
+            saving.shows_steps(self.state.get(param) or {}, self._slots(group))
+            for group in self._stateful_groups()
+            for param in group["params"]
+        )
+
+    def _is_sharded(self) -> bool:
+        return any(sharding.is_sharded_type(param) or fsdp.is_flattened(param) for param in self._listing()[0])
+
+    def _portable(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """In the form that `torch.distributed`'s tools can gather, scatter and fill in."""
+        for key in (key for group in state_dict.get("param_groups", ()) for key in group["params"]):
+            if key in state_dict["state"]:
+                state_dict["state"][key] = saving.with_float32_remainder(state_dict["state"][key])
+        return state_dict
 
     def _fill_state(self) -> None:
         self._follow_swapped_parameters()
@@ -327,7 +390,7 @@ class Optimizer(torch.optim.Optimizer):
             >>> optimizer.param_groups[0]["lr"]
             0.5
         """
-        load_with_hooks(self, state_dict, torch.no_grad()(self._load))
+        load_with_hooks(self, state_dict, self._load)
 
     def _load(self, state_dict: dict[str, Any]) -> None:
         checkpoint.check_groups(self._name, self.param_groups, state_dict)
@@ -338,9 +401,16 @@ class Optimizer(torch.optim.Optimizer):
         ]
         group_of = {param: group for group in groups for param in group["params"]}
         slots = {param: self._all_slots(param, group) for param, group in group_of.items()}
-        states = {p: s for p, s in checkpoint.saved_states(self.param_groups, state_dict) if s or self.state.get(p)}
+        states = {
+            param: self._as_loaded(saved, slots[param])
+            for param, saved in checkpoint.saved_states(self.param_groups, state_dict)
+            if saved or self.state.get(param)
+        }
+        saved_slots = {param: self._saved_slots(saved, param, group_of[param]) for param, saved in states.items()}
         for param, saved in states.items():
-            checkpoint.check_state(self._name, param, saved, self._saved_slots(saved, param, group_of[param]))
+            checkpoint.check_state(self._name, param, saved, saved_slots[param])
+        counts = {param: group.get(self._counter or "") for param, group in group_of.items()}
+        saving.check_moments_arrived(self._name, states, saved_slots, counts)
 
         written: set[int] = set()
         loading.keep_rate_tensors(self.param_groups, groups)
@@ -377,13 +447,12 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         keys = {id(key): key for key in self.state}  # ids mean nothing in a copy, and these objects go with it
-        listed = [list(map(keys.get, ids)) for ids in self._listed]
-        return attributes_to_copy(self) | {"_plan": None, "_listed": listed}
+        return attributes_to_copy(self) | {"_plan": None, "_listed": list(map(keys.get, self._listed))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_listed" in state:
-            self._listed = [list(map(id, params)) for params in state["_listed"]]
+            self._listed = list(map(id, state["_listed"]))
         if isinstance(state.get("state"), State):
             self._link_state()
 
@@ -400,10 +469,3 @@ def with_plain_groups(state_dict: dict[str, Any]) -> dict[str, Any]:
     for group in state_dict.get("param_groups", ()):
         group.update(plain(group))
     return state_dict
-
-
-def _is_copy(new: Tensor, old: Tensor) -> bool:
-    if new.shape != old.shape or new.is_meta or old.is_meta:
-        return False
-    shard = sharding.local(new.detach())
-    return torch.equal(shard, sharding.local(sharding.placed_like(old.detach(), new)).to(shard))

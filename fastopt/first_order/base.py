@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from fastopt.compat import callers
 from fastopt.compat.dynamo import never_compiled
 from fastopt.compat.grad_scaler import leave_scaling_to, scale_and_overflow
-from fastopt.core import checks, config, driver, formats
-from fastopt.core.batch import Batch, Operands
+from fastopt.core import checkpoint, checks, config, driver, formats, places, saving
+from fastopt.core.batch import Batch, Operands, Signature
 from fastopt.core.declarations import STEP, Algorithm, Slot
 from fastopt.core.optimizer import Group, Optimizer
 from fastopt.core.plan import Plan
 from fastopt.core.stages import Clipping, Step
 from fastopt.core.state import has_form
-from fastopt.first_order import conversion, float32_weights
+from fastopt.first_order import conversion, float32_weights, savings, seeds
 from fastopt.kernels import cuda
 
 _GRAD = attrgetter("grad")
@@ -47,8 +47,11 @@ class FirstOrderOptimizer(Optimizer):
     ) -> None:
         self.moments = moments
         self._is_a_partition = (group := callers.zero_group()) is not None and group.size() > 1
+        self._seeds, self._reader = seeds.Seeds(), config.Reader(self._algorithm.config)
+        self._places: tuple[list[int], list[int]] = ([], [])  # the ids of a listing, and its agreed places
         super().__init__(params, defaults, backend, compensate)
-        leave_scaling_to(self, checks.flag("fused_amp", fused_amp))
+        self._fused_amp = checks.flag("fused_amp", fused_amp)
+        leave_scaling_to(self, self._fused_amp)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. `.grad` is left as it is.
@@ -150,13 +153,92 @@ class FirstOrderOptimizer(Optimizer):
             slots += (STEP._replace(optional=True),)  # random bits need a count
         return formats.in_8_bits(slots) if is_coded else slots
 
+    def _as_loaded(self, saved: dict[str, Any], slots: Sequence[Slot]) -> dict[str, Any]:
+        return conversion.without_placeholders(saved, self._algorithm.slots, slots)
+
     def _saved_slots(self, saved: dict[str, Any], param: Tensor, group: Group) -> Sequence[Slot]:
         slots = super()._all_slots(param, group)
         coded = formats.in_8_bits(slots)
         return coded if any(slot.kind == "codes" and slot.key in saved for slot in coded) else slots
 
     def _fit(self, param: Tensor, state: dict[str, Any], slots: Sequence[Slot], taken: set[int]) -> dict[str, Any]:
+        # ZeRO loads by assigning to `state`, so a seed that a scalar carries may first be met here.
+        if self._is_stochastic(param) and (not state or seeds.carried_by(state)):
+            self._seeds.assign(param, seeds.carried_by(state) or None)
         return super()._fit(param, conversion.converted(param, state, self._algorithm.slots, slots), slots, taken)
+
+    def _hand_over(self, old: Tensor, new: Tensor) -> None:
+        super()._hand_over(old, new)
+        self._seeds.hand_over(old, new)
+
+    # Checkpoints
+
+    def _is_sharded(self) -> bool:
+        return self._is_a_partition or super()._is_sharded()
+
+    def _has_used_its_seed(self, param: Tensor, group: Group) -> bool:
+        return self._is_stochastic(param) and saving.shows_steps(
+            self.state.get(param, {}), self._all_slots(param, group)
+        )
+
+    def _own_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        for group, saved in zip(self.param_groups, state_dict.get("param_groups", ())):
+            own = [self._seeds.number_of(p) if self._has_used_its_seed(p, group) else 0 for p in group["params"]]
+            if any(own):
+                saved[seeds.KEY] = own
+        return state_dict
+
+    def _portable(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        states = state_dict.get("state", {})
+        for group, saved in zip(self.param_groups, state_dict.get("param_groups", ())):
+            for param, key, seed in zip(group["params"], saved["params"], seeds.taken_from(self._name, saved)):
+                if self._is_stochastic(param) and key in states:
+                    states[key] = seeds.carrying(states[key], seed)
+        return super()._portable(state_dict)
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        checkpoint.check_groups(self._name, self.param_groups, state_dict)
+        groups = [dict(group) for group in state_dict["param_groups"]]
+        listed = [seed for group in groups for seed in seeds.taken_from(self._name, group)]
+        super()._load(state_dict | {"param_groups": groups})
+        saved_states = checkpoint.saved_states(self.param_groups, state_dict)
+        for (param, saved), seed, index in zip(saved_states, listed, self._listing()[1]):
+            is_used = self._has_used_its_seed(param, self.param_groups[index])
+            self._seeds.assign(param, (seed or seeds.carried_by(saved)) if is_used else None)
+
+    # Steps
+
+    def _make_plan(self, operands: Operands, earlier: dict[int, Signature]) -> Plan:
+        self._warn_of_lost_savings(operands)
+        plan = super()._make_plan(operands, earlier)
+        self._seeds.give_to(plan, self.state)
+        for batch in filter(attrgetter("needs_noise"), plan.batches):
+            batch.places = list(map(self._agreed_places(operands).__getitem__, batch.indices))
+        return plan
+
+    def _members(self, operands: Operands, earlier: dict[int, Signature]) -> dict[int, Signature]:
+        """Shards come in an order that all ranks share, since their sums are added up by it."""
+        members = super()._members(operands, earlier)
+        has_sums = self._needs_whole_tensors or self.compensate == formats.STOCHASTIC
+        if not has_sums or all(signature.mesh is None for signature in members.values()):
+            return members
+        return {index: members[index] for index in sorted(members, key=self._agreed_places(operands).__getitem__)}
+
+    def _agreed_places(self, operands: Operands) -> list[int]:
+        if (listing := list(map(id, operands.params))) != self._places[0]:
+            self._places = listing, places.agreed_places(operands.params, operands.groups)
+        return self._places[1]
+
+    def _warn_of_lost_savings(self, operands: Operands) -> None:
+        asks = [self._moments_of(group) == "8bit" for group in self.param_groups]
+        if message := savings.lost_8_bits([p for p, group in zip(operands.params, operands.groups) if asks[group]]):
+            self._notices.say(message, subject="8bit")
+        is_unused = self.compensate == formats.STOCHASTIC and not any(map(self._is_stochastic, operands.params))
+        if is_unused and not self._needs_whole_tensors and self._has_flat_buffers():
+            self._notices.say(savings.FLOAT32_COPIES)
+
+    def _read_groups(self) -> list[Any]:
+        return self._reader(self.param_groups, self._config)
 
     def _clipping(self, plan: Plan, configs: list[Any]) -> Clipping | None:
         return None
@@ -174,7 +256,7 @@ class FirstOrderOptimizer(Optimizer):
 
     @never_compiled  # addresses cannot be traced
     def _step(self) -> None:
-        configs = config.read_each(self._algorithm.config, self.param_groups, self._config)
+        configs = self._read_groups()
         params, groups = self._listing()
         operands = Operands(params, groups, {"grad": list(map(_GRAD, params))})
         switches = [bool(group[key]) for key in self._switches for group in self.param_groups]
@@ -182,6 +264,8 @@ class FirstOrderOptimizer(Optimizer):
         with torch.set_grad_enabled(False), self._planned(operands, switches, moments) as plan:
             if cuda.is_in_a_capture():
                 self._refuse_a_partial_capture(plan)
+            elif self._seeds.are_due:
+                self._seeds.draw(plan)
             step = Step(configs, [], [], *scale_and_overflow(self), self._clipping(plan, configs))
             driver.rehearse(plan, self._algorithm, step, self.backend)
             driver.run(plan, self._algorithm, step, self._sum_over_all)

@@ -1,6 +1,7 @@
 """Turning a parameter's moments from float32 into 8 bits and back, where a checkpoint or a setting has the other."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,8 +13,21 @@ from fastopt.core.state import fit
 from fastopt.reference import eight_bit, pieces
 
 
+def without_placeholders(saved: dict[str, Any], declared: Sequence[Slot], wanted: Sequence[Slot]) -> dict[str, Any]:
+    """`set_state_dict` lays a whole checkpoint over the optimizer's own, whose format is stale if both are there."""
+    stale: list[str] = []
+    for slot in filter(attrgetter("moment"), declared):
+        codes, scales = formats.codes_and_scales(slot)
+        if slot.key in saved and codes.key in saved:
+            stale += [codes.key, scales.key] if codes in wanted else [slot.key]
+    return {key: value for key, value in saved.items() if key not in stale}
+
+
 def converted(param: Tensor, state: dict[str, Any], declared: Sequence[Slot], wanted: Sequence[Slot]) -> dict[str, Any]:
-    """The state with each of the `declared` moments in the format that is `wanted`. `state` stays as it is."""
+    """The state with each of the `declared` moments in the format that is `wanted`. `state` stays as it is.
+
+    A float32 moment beside codes has been assigned, and takes their place.
+    """
     state = dict(state)
     for slot in declared:
         if not slot.moment:
@@ -23,7 +37,9 @@ def converted(param: Tensor, state: dict[str, Any], declared: Sequence[Slot], wa
             state[codes.key], state[scales.key] = (fit(param, None, part, set()) for part in (codes, scales))
             _encode(fit(param, moment, slot, set()), state[codes.key], state[scales.key])
         elif codes not in wanted and codes.key in state:
-            state[slot.key] = _decoded(state.pop(codes.key).to(codes.dtype), state.pop(scales.key))
+            stored = state.pop(codes.key).to(codes.dtype), state.pop(scales.key)
+            if state.get(slot.key) is None:
+                state[slot.key] = _decoded(*stored)
     return state
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fastopt.compat import callers
+from fastopt.compat import callers, ddp
 from fastopt.core import checks, sharding
 from fastopt.core.batch import Batch
 from fastopt.core.docstrings import documented
@@ -76,6 +76,15 @@ class _Lamb(FirstOrderOptimizer):
         self._clip_group = None if group is None else sharding.GroupHandle(group)
         self._warned_plain_adam = False
 
+    def _group_keywords(self) -> frozenset[str]:
+        return super()._group_keywords() - {"max_grad_norm"}
+
+    def _value_of_keyword(self, name: str, default: Any) -> Any:
+        return self.defaults[name] if name == "max_grad_norm" else super()._value_of_keyword(name, default)
+
+    def _read_groups(self) -> list[Config]:
+        return self._reader(self.param_groups, self._config, self.adam_w_mode, self.use_nvlamb)
+
     def _config(self, group: Group) -> Config:
         # timm's keys are honoured under every signature, so that its checkpoints go on as they would have.
         is_corrected = checks.flag("corrected_weight_decay", group.get("corrected_weight_decay"))
@@ -92,6 +101,8 @@ class _Lamb(FirstOrderOptimizer):
         max_norm = self.defaults["max_grad_norm"]
         if max_norm is None and not self.skip_nonfinite:
             return None
+        if self.grad_norm is None and self._clip_group is not None and not self._is_a_partition:  # ZeRO can be joined
+            self._notices.of_uneven_inputs(ddp.on_the_heap())
         first = plan.batches[0]
         dtype = torch.float64 if first.dtypes.get("weight") == torch.float64 else torch.float32
         if self.grad_norm is None or (self.grad_norm.device, self.grad_norm.dtype) != (first.device, dtype):

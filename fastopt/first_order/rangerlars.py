@@ -1,5 +1,6 @@
 """RangerLars."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +11,7 @@ from torch.optim.optimizer import ParamsT
 
 from fastopt.core import sharding
 from fastopt.core.docstrings import documented
+from fastopt.core.loading import memory_of
 from fastopt.core.state import fit
 from fastopt.first_order.base import FirstOrderOptimizer
 from fastopt.reference.rangerlars import LOOKAHEAD, RANGERLARS
@@ -70,6 +72,14 @@ class RangerLars(FirstOrderOptimizer):
         self._refuse_with_slow_weights("step")
         return super().step(closure)
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._refuse_with_slow_weights("load_state_dict")
+        super().load_state_dict(state_dict)
+
+    def float32_state_dict(self, model: nn.Module) -> dict[str, Any]:
+        exported = super().float32_state_dict(model)
+        return _apart_from(model, exported) if self._fast_weights else exported
+
     def load_float32_state_dict(self, model: nn.Module, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
         self._refuse_with_slow_weights("load_float32_state_dict")
         return super().load_float32_state_dict(model, state_dict, strict)
@@ -118,6 +128,14 @@ class RangerLars(FirstOrderOptimizer):
         if state.get("slow_buffer") is None:
             return state | {"slow_started": False}
         return {"slow_started": True} | state
+
+
+def _apart_from(model: nn.Module, exported: dict[str, Any]) -> dict[str, Any]:
+    """With copies of the model's own tensors, such as its buffers, which would go on with the fast weights."""
+    own = {memory_of(tensor) for tensor in (*model.parameters(), *model.buffers())} - {0}
+    copy_of = functools.cache(Tensor.clone)  # tied weights stay tied
+    exported.update({name: copy_of(entry) for name, entry in exported.items() if memory_of(entry) in own})
+    return exported
 
 
 def _assign(weights: Iterable[tuple[Tensor, Tensor]]) -> None:

@@ -270,6 +270,8 @@ class KFAC(Optimizer):
             self._listener.ddp_wrappers.update(refusals.ddp_inside(self.model, params))
         for wrapper in self._listener.ddp_wrappers:
             self._ranks.check_wrapper(wrapper)
+        if self._ranks.averages:
+            self._notices.of_uneven_inputs(self._listener.ddp_wrappers)
         places = {id(param): place for place, param in reversed(list(enumerate(params)))}
         layers = {layer: places[id(layer.weight)] for layer in self._follow_model() if layer.weight.requires_grad}
         with torch.no_grad(), full_precision(*{param.device for param in params}):

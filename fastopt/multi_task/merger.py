@@ -93,6 +93,14 @@ class Merger(Optimizer):
     def _slots(self, group: Group) -> Sequence[Slot]:
         return self._weighting.slots(self.num_tasks or 0)
 
+    def _check_keys(self) -> None:
+        if not self._owner:  # which has the keywords, and checks them itself
+            super()._check_keys()
+
+    def _has_flat_buffers(self) -> bool:
+        """ZeRO-3 lists its buffers only during its own step, and leaves the groups empty for the backward passes."""
+        return super()._has_flat_buffers() if self._listing()[0] else bool(self._shapes)
+
     def _stateful_groups(self) -> list[Group]:
         return self.param_groups if self._tasks and self._slots(self.defaults) else []
 
@@ -162,6 +170,7 @@ class Merger(Optimizer):
             raise RuntimeError("None of the losses requires a gradient. Compute them outside torch.no_grad().")
         for param in managed:
             checks.not_flattened(self._name, param)
+        self._refuse_flat_buffers()
         graph, scale = autograd.survey(roots.values()), None
         passes.allow_one_replay_each(list(roots.values()), graph)
         if self._weighting.reduction == "mean":
@@ -169,7 +178,7 @@ class Merger(Optimizer):
         if self.scaler is not None and self.scaler.is_enabled():
             scale = grad_scaler.scale_for(self.scaler, [*map(given.__getitem__, roots), *managed, *given.values()])
         starts = {task: (root, passes.seed(given[task], scale)) for task, root in roots.items()}
-        whole, present = self._replicas.need_whole_passes(managed, graph), list(given)
+        whole, present = self._replicas.need_whole_passes(managed, graph, self._notices), list(given)
         if self._replicas.sharded:
             starts, present = lockstep.in_step(self._replicas, tasks.number, starts, present)
 

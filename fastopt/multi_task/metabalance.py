@@ -101,6 +101,8 @@ class MetaBalance(Merger):
         """
         if callable(loss_array):  # wrappers pass a closure by position
             loss_array, closure = None, loss_array
+        elif loss_array is None and not callable(closure):  # and Fabric's passes its one argument as the closure
+            loss_array, closure = closure, None
         result = self._run_closure(closure)
         if loss_array is not None:
             self.backward(loss_array, retain_graph=True)

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fastopt.compat import autograd, ddp, fsdp
-from fastopt.core import sharding
+from fastopt.core import places, sharding
+from fastopt.core.notices import Notices
 from fastopt.multi_task.search import Search
 from fastopt.multi_task.tasks import Tasks
 
@@ -35,7 +36,7 @@ class Replicas(sharding.DataParallelGroup):
         kept = {"model": self.model, "_is_named": self._is_named, "_handle": self._handle}
         return Replicas, (), kept  # a copy searches, and agrees with other ranks, anew
 
-    def need_whole_passes(self, managed: Sequence[Tensor], graph: autograd.Survey) -> bool:
+    def need_whole_passes(self, managed: Sequence[Tensor], graph: autograd.Survey, notices: Notices) -> bool:
         """Whether `autograd.grad` would miss gradients here. Raises where a backward pass would be wrong too."""
         if not sharding.is_distributed():
             return bool(graph.checkpoints)
@@ -49,8 +50,11 @@ class Replicas(sharding.DataParallelGroup):
             )
         self.sharded = [pair for module in fully_sharded for pair in fsdp.parameters(module)]
         whole = bool(graph.checkpoints or fully_sharded) or any(map(sharding.is_sharded_type, managed))
-        for wrapper in _data_parallel(modules):
+        wrappers = _data_parallel(modules)
+        for wrapper in wrappers:
             self._check(wrapper, whole)
+        if self.averages:
+            notices.of_uneven_inputs(wrappers)
         return whole
 
     def _check(self, wrapper: DistributedDataParallel, whole: bool) -> None:
@@ -72,10 +76,16 @@ class Replicas(sharding.DataParallelGroup):
         return [*groups, self.group] if None in meshes and self.averages else groups
 
     def compare_tasks(self, tasks: Tasks, managed: Sequence[Tensor]) -> None:
-        """Once, before any message that goes by the tasks' order."""
+        """Once, before any message that goes by the order of the tasks or of the parameters."""
         groups = [] if self._has_compared_tasks else self.groups_of(managed)
         if groups and not _is_same(tasks, managed[0], groups):
             raise RuntimeError(f"This rank has {tasks}, and another has others. Pass the same num_tasks on all ranks.")
+        order = places.agreed_places(list(managed), [0] * len(managed), self.model) if groups else None
+        if groups and not _is_same(order, managed[0], groups):
+            raise RuntimeError(
+                "The ranks list their parameters in different orders, so their gradients would be mixed up. Build the "
+                "groups from model.named_parameters(), or from sorted names, and not from a set."
+            )
         self._has_compared_tasks = True
 
     def from_first_rank(self, values: Tensor, params: Sequence[Tensor]) -> Tensor:
@@ -104,10 +114,10 @@ class Replicas(sharding.DataParallelGroup):
         """In an order that every rank arrives at."""
         if self.model is not None:
             return _ready(self.model.parameters())
-        places, keyed = {id(param): place for place, param in enumerate(managed)}, []
+        listed, keyed = {id(param): place for place, param in enumerate(managed)}, []
         roots = self._search.found
         for root in _data_parallel(_modules(roots)) or roots:
-            key = tuple((places.get(id(param), -1), name) for name, param in root.named_parameters())
+            key = tuple((listed.get(id(param), -1), name) for name, param in root.named_parameters())
             if any(place >= 0 for place, _ in key):
                 keyed.append((key, root))
         twins = Counter(key for key, _ in keyed)  # roots that nothing tells apart have no such order

@@ -18,7 +18,7 @@ class Search:
 
     def __init__(self) -> None:
         self._roots: list[weakref.ref[nn.Module]] | None = None
-        self._met: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._met: set[int] = set()  # by id, since `swap_tensors` refuses a tensor that has a weak reference
         self._is_watching = False
 
     @property
@@ -31,11 +31,11 @@ class Search:
         params = [param for param in params if isinstance(param, nn.Parameter)]
         roots = self.found
         if self._roots is None or len(roots) < len(self._roots) or not all(id(param) in self._met for param in params):
+            params += (param for root in roots for param in root.parameters())
             roots.clear()  # or a wrapper that was dropped would outlast the scan's collection
-            roots += _scan([*params, *self._met.values()])
+            roots += _scan(params)
             self._roots = list(map(weakref.ref, roots))
-            self._met.update((id(param), param) for param in params)
-            self._met.update((id(param), param) for root in roots for param in root.parameters())
+            self._met.update(map(id, params), *(map(id, root.parameters()) for root in roots))
             self._watch_for_wrappers()
         return roots
 
@@ -51,7 +51,7 @@ class Search:
             weakref.finalize(self, register_module_module_registration_hook(forget).remove)
 
 
-def _scan(params: list[Tensor]) -> list[nn.Module]:
+def _scan(params: Sequence[Tensor]) -> list[nn.Module]:
     gc.collect()  # what was dropped may linger in a cycle on some ranks only
     heap, wanted = gc.get_objects(), set(map(id, params))
     found = [item for item in heap if issubclass(type(item), nn.Module) and modules.is_constructed(item)]

@@ -50,10 +50,8 @@ def _from_keys(keys: Tensor, values: Tensor, shape: Sequence[int], is_coalesced:
     for size in shape[: len(shape) - values.dim() + 1][::-1]:
         indices.append(keys % size)
         keys = keys // size
-    grad = torch.sparse_coo_tensor(
-        torch.stack(indices[::-1]), values, tuple(shape), is_coalesced=is_coalesced, check_invariants=False
-    )
-    return grad.coalesce()
+    options: dict[str, Any] = {"device": values.device, "is_coalesced": is_coalesced, "check_invariants": False}
+    return torch.sparse_coo_tensor(torch.stack(indices[::-1]), values, tuple(shape), **options).coalesce()
 
 
 def mean_over_ranks(param: Tensor, grads: list[Any], dims: int, most: int, group: Any) -> list[Tensor]:

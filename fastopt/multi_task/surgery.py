@@ -44,12 +44,14 @@ class _Foreign(Weighting):
         usable = [] if sums.is_meta else (grams.flatten(1).any(1) & (sums[-1] == 0)).tolist()
         for vector in (vector for vector, flag in enumerate(usable) if flag):
             with torch.enable_grad():  # it may solve its problem by gradient descent
-                own = torch.as_tensor(self.function(grams[vector].clone()), dtype=sums.dtype)
+                own = torch.as_tensor(self.function(grams[vector].clone()), dtype=sums.dtype, device=sums.device)
             if own.shape != (merge.tasks,):
                 raise ValueError(
                     f"The weighting must give {merge.tasks} weights, and gave the shape {tuple(own.shape)}."
                 )
             weights[vector] = own
+        # A task without a gradient adds nothing, which zero times an infinite weight would not.
+        weights.masked_fill_((grams.diagonal(dim1=1, dim2=2) == 0) & ~weights.float().isfinite(), 0)
         return merge.completed(weights, sums)
 
     def state_dict(self) -> dict[str, Any]:

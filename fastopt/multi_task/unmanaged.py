@@ -3,7 +3,9 @@
 import weakref
 from collections.abc import Sequence
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
+
+from fastopt.core import sharding
 
 _PATIENCE = 256  # merges for which one stays listed without being reached
 
@@ -15,7 +17,8 @@ class Unmanaged:
         self._merges = 0
         self._listed: dict[int, Tensor] = {}
         self._stays_until: dict[int, int] = {}
-        self._met: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        # By their storages, since `swap_tensors` refuses a tensor that has a weak reference.
+        self._met: weakref.WeakValueDictionary[int, UntypedStorage] = weakref.WeakValueDictionary()
 
     def __reduce__(self) -> tuple:
         return Unmanaged, ()
@@ -27,7 +30,7 @@ class Unmanaged:
         self._merges += 1
         for param in reached:
             self._stays_until[id(param)] = self._merges + (_PATIENCE if id(param) in self._met else 0)
-            self._listed[id(param)] = self._met[id(param)] = param
+            self._listed[id(param)], self._met[id(param)] = param, sharding.local(param).untyped_storage()
         expired = {key for key, last in self._stays_until.items() if last < self._merges}
         for key in expired | self._listed.keys() & map(id, managed):
             del self._listed[key], self._stays_until[key]

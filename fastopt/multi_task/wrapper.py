@@ -10,11 +10,13 @@ from torch.optim.optimizer import ParamsT
 from fastopt.compat import grad_scaler
 from fastopt.compat.dynamo import never_compiled
 from fastopt.compat.optimizer import attributes_to_copy, load_with_hooks, save_with_hooks
+from fastopt.compat.tensors import map_tensors
 from fastopt.core import checkpoint
 from fastopt.core.docstrings import documented_like
 from fastopt.core.forwarding import forwarded
 from fastopt.core.loading import detached_copy
 from fastopt.core.optimizer import Optimizer, with_dicts_for_groups, with_plain_groups
+from fastopt.core.proxies import WorksThroughProxies
 from fastopt.multi_task import foreign_checkpoint
 from fastopt.multi_task.merger import Merger
 from fastopt.multi_task.tasks import Losses, Tasks
@@ -24,7 +26,7 @@ Wrapped = torch.optim.Optimizer | ParamsT
 
 
 @documented_like(Merger)
-class Wrapper(torch.optim.Optimizer):
+class Wrapper(WorksThroughProxies, torch.optim.Optimizer):
     """Its groups and state are those of `optimizer`. Given parameters instead, it moves no weights.
 
     Args:
@@ -68,6 +70,8 @@ class Wrapper(torch.optim.Optimizer):
         params: Any = [{"params": []}] if wraps else with_dicts_for_groups(optimizer)
         super().__init__(params, {})  # which gives the groups to the merger, there being no optimizer yet
         self.optimizer = optimizer if wraps else None
+        if wraps:
+            self._merger._shapes.add(self._current_merger()._listing()[0])
         self._fit_weighting()
 
     @property
@@ -82,10 +86,17 @@ class Wrapper(torch.optim.Optimizer):
         merger = self._current_merger()
         merger._fit_weighting(merger._managed())
 
+    def _group_keywords(self) -> frozenset[str]:
+        return frozenset(self.defaults)
+
+    def _value_of_keyword(self, name: str, default: Any) -> Any:
+        return getattr(self, name, getattr(self._weighting, name, default))
+
     def backward(self, losses: Losses, retain_graph: bool = False) -> None:
         self._current_merger().backward(losses, retain_graph)
 
     def merge(self) -> None:
+        self._merger._notices.of_ignored_keys(self)
         self._current_merger().merge()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
@@ -143,7 +154,10 @@ class Wrapper(torch.optim.Optimizer):
 
     def _save(self) -> dict[str, Any]:
         self._fit_weighting()
-        own = self._weighting.state_dict() | self._tasks.saved()
+        # Copies, which are small, so that a checkpoint from before the first step stays blank.
+        with torch.inference_mode(False):
+            own = map_tensors(lambda tensor: tensor.detach().clone(), self._weighting.state_dict())
+        own |= self._tasks.saved()
         if self.scaler is not None:
             own["scaler"] = self.scaler.state_dict()
         state_dict = self._inner.state_dict()
@@ -152,7 +166,7 @@ class Wrapper(torch.optim.Optimizer):
 
     @never_compiled
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        load_with_hooks(self, state_dict, torch.no_grad()(self._load))
+        load_with_hooks(self, state_dict, self._load)
 
     def _parts(self, state_dict: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The inner optimizer's checkpoint, and the wrapper's own entries."""

@@ -46,7 +46,7 @@ def group_config(group: dict[str, Any], update: int) -> Config:
     types = [checks.choice(name, group[name], _STAGES) for name in ("momentum_type", "grad_ema_type", "lars_type")]
     on, off = (momentum, alpha, bool(group["lars"])), (0.0, 1.0, False)
     raw, later = ([a if own == stage else b for own, a, b in zip(types, on, off)] for stage in _STAGES)
-    return Config._make([checks.learning_rate("lr", group["lr"]), l2_reg, *raw, decay, *later, correction, 0.0, False])
+    return Config._make([checks.rate_of(group), l2_reg, *raw, decay, *later, correction, 0.0, False])
 
 
 def for_tensor(config: Config, group: dict[str, Any], role: str, param: Tensor, by_matrix: bool) -> Config:

@@ -129,3 +129,4 @@ class DistributedSecondOrderOptimizer(SecondOrderOptimizer):
 
     def _refuse_ddp(self, wrappers: Iterable[Any]) -> None:
         """Averaging what DDP has averaged changes nothing."""
+        self._notices.of_uneven_inputs(wrappers)

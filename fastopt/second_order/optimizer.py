@@ -1,7 +1,6 @@
 """SecondOrderOptimizer: its settings, and the order of one call of `step`."""
 
 import functools
-import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, cast
 
@@ -124,7 +123,6 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, Optimizer):
         self.curvature_interval, self.inverse_interval = curvature_interval, inverse_interval
         self._progress = checkpoint.Progress(update_inv, precondition_grad)
         self._check_attributes()
-        self._warned: set[str] = set()
         defaults = config.curvature_settings(curv_kwargs) | {
             "lr": lr,
             "momentum": momentum,
@@ -148,7 +146,7 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, Optimizer):
         super().__init__(groups, defaults, backend, compensate)
         has_matrices = any(block.shape and not block.keeps_maxima for block in self._blocks)
         if has_matrices and (defaults["use_max_ema"] or defaults["use_sqrt_ema"]):
-            self._warn_once("use_max_ema and use_sqrt_ema act on Diag only; Kron and full blocks ignore them.")
+            self._notices.say("use_max_ema and use_sqrt_ema act on Diag only; Kron and full blocks ignore them.")
         self._attach()
 
     def _attach(self) -> None:
@@ -269,11 +267,6 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, Optimizer):
             "loss in the closure, and call optimizer.step(closure)."
         )
 
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(message, stacklevel=2)
-
     # One call
 
     def _schedule_capture(self) -> None:
@@ -290,6 +283,7 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, Optimizer):
             self._has_stepped = True
         self._refuse_capture(self.param_groups[0]["params"])
         self._check_attributes()
+        self._refuse_flat_buffers()
         self._follow_model()
         self._schedule_capture()
         self._recorder.scaler = self.scaler
@@ -314,7 +308,7 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, Optimizer):
         """`passes` is not started on an update that captures nothing."""
         if self._recorder.active:
             for message in gauss_newton.warnings(self.model, self._blocks[0].module, output) if is_exact else ():
-                self._warn_once(message)
+                self._notices.say(message)
             self._recorder.run_passes(output, passes)
         self._recorder.passes_run = True
 
@@ -340,7 +334,7 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, Optimizer):
         configs = list(map(self._config, self.param_groups))
 
         for message in self._recorder.warnings():
-            self._warn_once(message)
+            self._notices.say(message)
         self._recorder.forget_gradients()
 
         progress = self._progress
@@ -358,7 +352,7 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, Optimizer):
         self._schedule_capture()
         for message in failed:
             self._mark_whole()  # a warning that is raised as an error says so itself
-            self._warn_once(message)
+            self._notices.say(message)
 
     # One update
 
@@ -398,6 +392,9 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, Optimizer):
 
     def _stateful_groups(self) -> list[Group]:
         return [self.param_groups[index] for index in self._ranks.owned(self._blocks)]
+
+    def _is_blank(self) -> bool:
+        return self._progress.updates == 0
 
     def _own_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         self._follow_model()

@@ -91,7 +91,8 @@ def test_codes_are_the_neighbours_of_the_formula_and_right_on_average(size, back
 
 def test_a_subnormal_first_moment_keeps_its_codes(backend):
     (param,) = parameters([(128, 32)])
-    optimizer = fastopt.AdamW([param], betas=(0.5, 0.5), moments="8bit", backend=backend)
+    optimizer = fastopt.AdamW([param], betas=(0.0, 0.5), moments="8bit", backend=backend)
+    train(optimizer, [param], 1)  # which leaves a second moment
     param.grad = torch.tensor([2.0**-135, -(2.0**-135)], device=DEVICE).repeat(128, 16)
     optimizer.step()
     assert_same(optimizer.state[param]["exp_avg_codes"], (127 * param.grad.sign()).to(torch.int8))
@@ -319,3 +320,24 @@ def test_the_reference_steps_on_the_meta_device(cls):
     params[0].grad = torch.empty_like(params[0])
     optimizer.step()
     assert is_coded(optimizer, params[0]) and all(value.is_meta for value in optimizer.state[params[0]].values())
+
+
+@each(WITH_8_BITS)
+def test_where_the_second_moment_is_stored_as_zero_so_is_the_first(cls, backend):
+    """The square of 1e-25 underflows. A code of −1 for m, drawn once in 65,536 times, had only ε to divide it."""
+    weight = nn.Parameter(torch.ones(32 if backend == "triton" and INTERPRETED else 1024, 256, device=DEVICE))
+    weight.grad = torch.full_like(weight, -1e-25)
+    weight.grad[:, ::32], weight.grad[0, ::32] = 1e-2, 1e-24  # in the first row, every square underflows
+    optimizer = cls([weight], lr=1e-3, weight_decay=0.01 * (cls is fastopt.Lamb), moments="8bit", backend=backend)
+    optimizer.step()
+    first, second = (optimizer.state[weight][key] for key in ("exp_avg_codes", "exp_avg_sq_codes"))
+    assert not first[second == 0].any() and second.count_nonzero() == (len(weight) - 1) * 8
+    assert (weight - 1).abs().max() < 1.1e-2  # a trust ratio is at most 10
+
+
+def test_an_assigned_moment_outlasts_a_switch_to_float32():
+    (weight,) = params = parameters([(64, 64)])
+    train(optimizer := fastopt.AdamW(params, moments="8bit"), params, 1)
+    optimizer.state[weight]["exp_avg"], optimizer.moments = torch.zeros_like(weight), "float32"
+    train(optimizer, params, 1, 1)
+    assert_close(optimizer.state[weight]["exp_avg"], 0.1 * weight.grad)

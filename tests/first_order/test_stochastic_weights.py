@@ -1,9 +1,24 @@
+import copy
+
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
 import fastopt
-from tests.support import ALGORITHMS, DEVICE, INTERPRETED, assert_close, assert_same, each, parameters, train
+from tests.support import (
+    ALGORITHMS,
+    DEVICE,
+    INTERPRETED,
+    assert_close,
+    assert_same,
+    clones,
+    each,
+    parameters,
+    through_disk,
+    train,
+)
 
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
@@ -69,3 +84,64 @@ def test_a_run_resumes_exactly_and_float32_weights_are_left_alone(cls, backend):
     assert_same(*runs)
     plain = [*parameters([(40,)], torch.bfloat16), *parameters([(5,)])]
     assert_close(params[1], train(cls(plain, lr=0.01), plain, 4)[1])
+
+
+@HALVES
+@pytest.mark.parametrize("anew", ["optimizer", "model too", "blank checkpoint", "cleared state"])
+def test_every_weight_follows_the_float32_run_when_the_count_keeps_starting_again(dtype, anew, backend):
+    """Half the gradients point each way, so that a plain sum of the weights would often stay the same."""
+    rounds, spacing = 10 if backend == "triton" and INTERPRETED else 60, torch.finfo(dtype).eps
+    param = nn.Parameter(torch.full((4096,), 1.5, dtype=dtype, device=DEVICE))
+    signs, optimizer = torch.tensor([1, -1]).repeat(2048).to(param), constant_steps([param], spacing / 32, backend)
+    blank = optimizer.state_dict()
+    for _ in range(rounds):
+        param = nn.Parameter(param.detach().clone()) if anew == "model too" else param
+        if anew == "blank checkpoint":
+            optimizer.load_state_dict(blank)
+        elif anew == "cleared state":
+            optimizer.state.clear()
+        else:
+            optimizer = constant_steps([param], spacing / 32, backend)
+        param.grad = signs
+        optimizer.step()
+        optimizer.step()
+    moved, draws = (1.5 - param.detach().double()) / spacing * signs, 2 * rounds
+    assert moved.mean().item() == pytest.approx(draws / 32, rel=0.08)
+    assert moved.std().item() == pytest.approx((draws / 32 * 31 / 32) ** 0.5, rel=0.08)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("way", ["a file", "distributed files", "a copy", "a swap"])
+@each([fastopt.AdamW, fastopt.Lamb])
+def test_the_seeds_go_wherever_the_state_does(cls, way, tmp_path):
+    models = [nn.ParameterList(parameters([(300,), (200,)], torch.bfloat16)) for _ in range(2)]
+    unbroken, optimizer = (cls(model, lr=0.01, compensate="stochastic") for model in models)
+    for model, own in zip(models, (unbroken, optimizer)):
+        train(own, model, 2)
+    model, saved = models[1], through_disk(optimizer.state_dict())
+    assert_same(saved["state"][0], through_disk(optimizer.state[model[0]]))
+    assert all(saved["param_groups"][0]["rounding_seeds"])
+    if way == "a copy":
+        model, optimizer = copy.deepcopy((model, optimizer))
+    elif way == "a swap":
+        optimizer.param_groups[0]["params"] = model = clones(model)
+    elif way == "a file":
+        (optimizer := cls(model, compensate="stochastic")).load_state_dict(saved)
+    else:
+        dcp.save({"optimizer": (saved := get_optimizer_state_dict(model, optimizer))}, checkpoint_id=tmp_path)
+        assert_same({key: value.float() for key, value in saved["state"]["0"].items()}, optimizer.state[model[0]])
+        optimizer = cls(model, compensate="stochastic")
+        dcp.load(saved := {"optimizer": get_optimizer_state_dict(model, optimizer)}, checkpoint_id=tmp_path)
+        set_optimizer_state_dict(model, optimizer, saved["optimizer"])
+    assert_same(list(train(optimizer, model, 2, 2)), list(train(unbroken, models[0], 2, 2)))
+    assert "rounding_seeds" not in optimizer.param_groups[0]
+
+
+@pytest.mark.parametrize("seeds", [[1], [1, -1], [1, 2**28], [1, 0.5], "12", None])
+def test_damaged_seeds_are_refused(seeds):
+    params = parameters(dtype=torch.bfloat16)
+    train(optimizer := constant_steps(params, 0.01, "reference"), params, 1)
+    saved = optimizer.state_dict()
+    saved["param_groups"][0]["rounding_seeds"] = seeds
+    with pytest.raises(ValueError, match="not a list of 2 integers"):
+        optimizer.load_state_dict(saved)

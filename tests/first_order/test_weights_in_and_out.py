@@ -180,3 +180,22 @@ def test_without_layer_adaptation_a_group_steps_as_its_inner_optimizer_does(name
     resumed = getattr(fastopt, name)([{"params": [param]} for param in params])
     resumed.load_state_dict(optimizer.state_dict())
     assert resumed.param_groups[0]["layer_adaptation"] is False
+
+
+def test_an_export_of_the_slow_weights_shares_nothing_with_the_model():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4).requires_grad_(False)).to(DEVICE)
+    train(optimizer := fastopt.RangerLars(model.parameters()), list(model[:2].parameters()), 1)
+    with optimizer.using_slow_weights():
+        exported = optimizer.float32_state_dict(model)
+    expected = copy.deepcopy(exported)
+    for tensor in model.state_dict().values():
+        tensor.add_(1)
+    assert_same(exported, expected)
+
+
+def test_loading_inside_using_slow_weights_is_refused():
+    train(optimizer := fastopt.RangerLars(params := parameters()), params, 1)
+    before = snapshot(optimizer)
+    with optimizer.using_slow_weights(), pytest.raises(RuntimeError, match=r"would undo load_state_dict\(\)"):
+        optimizer.load_state_dict(fastopt.RangerLars(params).state_dict())
+    assert_same(snapshot(optimizer), before)

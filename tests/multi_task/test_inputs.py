@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fastopt
 from bench.counts import count, peak_bytes
+from tests.every_class import process_group_for
 from tests.multi_task.forms import NAMES, Mixed, Run, a_batch_a_task, batch, one_call, present
 from tests.multi_task.support import KINDS, METHODS, TWO_KINDS, WRAPPERS, build, losses_for, merged, statistics_of
 from tests.support import DEVICE, assert_close, assert_same, clones, each, parameters, randn, through_disk
@@ -341,3 +342,27 @@ def test_a_custom_functions_new_gradients_are_not_copied(reentrant):
     with torch._functorch.config.patch(donated_buffer=False):
         operations = count(lambda: method.backward(list(output.sum(0)))).operations
     assert operations.count("clone") <= 1  # the input's gradient
+
+
+@each(KINDS)
+def test_a_sparse_table_is_merged_on_its_own_device_under_another_default(cls):
+    table = nn.Embedding(5, 2, sparse=True, device=DEVICE)
+    method = build(cls, list(table.parameters()), 2, steps=False)
+    losses = list(table(torch.tensor([3], device=DEVICE))[0])
+    with torch.device("meta"):
+        method.backward(losses)
+        method.merge()
+    assert (table.weight.grad.to_dense() > 0).sum(1).tolist() == [0, 0, 0, 2, 0]
+
+
+@pytest.mark.parametrize("is_distributed", [False, True], ids=["alone", "searching for its model"])
+def test_the_parameters_that_a_merge_has_reached_can_have_their_tensors_swapped(is_distributed):
+    """`Module.to` does that for DTensors, and it refuses a tensor that has a weak reference."""
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)).to(DEVICE)
+    with process_group_for(fastopt.DistributedSecondOrderOptimizer if is_distributed else None):
+        balance = fastopt.MetaBalance(model[0].parameters())
+        for _ in range(2):
+            balance.step(list(model(randn(3, 4)).mean(0)))
+            for param in model.parameters():
+                torch.utils.swap_tensors(param, nn.Parameter(torch.ones_like(param)))
+    assert all(param.eq(1).all() for param in model.parameters())

@@ -119,3 +119,13 @@ def test_another_weightings_state_is_refused():
         with pytest.raises(ValueError, match="match the weighting"):
             method.load_state_dict(source.state_dict())
         assert_same(method.state_dict(), before)
+
+
+@pytest.mark.parametrize("weight", [math.inf, math.nan, 1e300])
+@pytest.mark.parametrize("loss", [None, 0.0], ids=["absent", "flat"])
+def test_a_task_without_a_gradient_adds_nothing_whatever_its_weight(weight, loss, backend):
+    (param,) = parameters([(2,)])
+    method = fastopt.GradientSurgery([param], 2, lambda gram: [0.5, weight], backend=backend)
+    method.backward([3 * param[0] + 4 * param[1], None if loss is None else loss * param.sum()])
+    method.merge()
+    assert param.grad.tolist() == [1.5, 2]

@@ -104,7 +104,10 @@ def resume_from_files(run, folder):
     state = dict(zip(sharded_runs.PARTS, get_state_dict(model, optimizer)))
     dcp.load(state, checkpoint_id=folder)
     set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
-    assert_holds(sharded_runs.whole_state(optimizer), run["state"])
+    found = sharded_runs.whole_state(optimizer)
+    for own in found["state"].values():
+        own["remainder"] = own["remainder"].short()  # a sharded checkpoint has it in float32 from format 3 on
+    assert_holds(found, run["state"])
     sharded_runs.take_steps(optimizer, model, range(sharded_runs.SAVED_AT, sharded_runs.STEPS))
     assert_same_weights(sharded_runs.whole_weights(model), run)
 

@@ -1,5 +1,7 @@
 """8-bit moments, stochastic rounding and float32 weights, on several ranks."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fastopt
 from tests.stacks.support import assert_same_on_all_ranks, fit, joined, sharded, weights
-from tests.support import assert_close, assert_same, each, parameters, randn
+from tests.support import assert_close, assert_same, each, parameters, randn, through_disk
 
 OPTIONS = {"lr": 0.01, "weight_decay": 0.1, "moments": "8bit", "compensate": "stochastic"}
 
@@ -58,6 +60,57 @@ def check_ddp(backend):
 
 def test_ddps_ranks_stay_identical(backend, ranks):
     ranks(2, check_ddp, backend)
+
+
+def check_orders(stack):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(3))).bfloat16()
+    model = sharded(model, [], replicas=2) if stack == "hsdp" else model  # or gradients are averaged by hand
+    results = []
+    for grouped in (lambda params: params, lambda params: [{"params": [param]} for param in params]):
+        params = list(model.parameters())
+        optimizer = fastopt.AdamW(grouped(params[::-1] if dist.get_rank() else params), **OPTIONS)
+        results.append(step_on_given_gradients(model, optimizer, range(2)))
+    assert_same_on_all_ranks(results)
+
+
+@pytest.mark.parametrize("stack", ["plain", "hsdp"])
+def test_so_they_do_if_they_list_their_parameters_in_different_orders(stack, ranks):
+    ranks(2, check_orders, stack)
+
+
+def train_in_two_groups():
+    model = network()
+    groups = [{"params": [param for param in model.parameters() if param.dim() == dim]} for dim in (2, 1)]
+    return step_on_given_gradients(model, fastopt.AdamW(groups, **OPTIONS), range(2))
+
+
+def check_usual_groups(expected):
+    assert_same(train_in_two_groups(), expected)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="these ranks are on the CPU")
+def test_the_usual_groups_draw_the_bits_of_one_process(ranks):
+    ranks(2, check_usual_groups, train_in_two_groups())
+
+
+def check_zero_resume():
+    def build():
+        model = network()
+        return model, ZeroRedundancyOptimizer(model.parameters(), functools.partial(fastopt.AdamW, **OPTIONS), lr=0.01)
+
+    (model, optimizer), (twin, resumed) = build(), build()
+    step_on_given_gradients(model, optimizer, range(2))
+    optimizer.consolidate_state_dict()
+    saved = [through_disk(optimizer.state_dict()) if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(saved)
+    twin.load_state_dict(model.state_dict())
+    resumed.load_state_dict(saved[0])
+    assert_same(step_on_given_gradients(twin, resumed, [2, 3]), step_on_given_gradients(model, optimizer, [2, 3]))
+
+
+def test_zero_resumes_with_the_same_random_bits(ranks):
+    ranks(2, check_zero_resume)
 
 
 def save_and_go_on(cls, folder, backend):

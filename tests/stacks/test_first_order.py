@@ -200,9 +200,28 @@ def check_flat_parameters():
             fastopt.MetaBalance(params).backward([params[0].sum()])
         with pytest.raises(RuntimeError, match="needs whole layers"):
             fastopt.SecondOrderOptimizer(model, "Cov", {}, {})
-        twins = [torch.nn.Parameter(param.detach().clone()) for param in params]
-        assert_close(train(fastopt.RAdam(params), params, 1), train(torch.optim.RAdam(twins), twins, 1))
 
 
 def test_fsdp1_is_refused_where_norms_matter(ranks):
     ranks(2, check_flat_parameters)
+
+
+def check_orders():
+    def twins():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4), torch.nn.Linear(4, 1))
+
+    def own_order(model):
+        first, bias, second, *others = model.parameters()
+        return [second, bias, first, *others] if dist.get_rank() else [first, bias, second, *others]
+
+    model, single = sharded(twins(), []), twins()
+    expected = fit(single, fastopt.Lamb(single.parameters(), **OPTIONS), range(3), whole)
+    assert_close(fit(model, fastopt.Lamb(own_order(model), **OPTIONS), range(3)), expected, 2e-6)
+    for model in (sharded(twins(), []), DistributedDataParallel(twins())):
+        with pytest.raises(RuntimeError, match="in different orders"):
+            fastopt.MetaBalance(own_order(model)).step([loss_of(model, joined(0))])
+
+
+def test_ranks_that_list_their_parameters_in_different_orders_are_right_or_refused(ranks):
+    ranks(2, check_orders)

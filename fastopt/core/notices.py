@@ -1,0 +1,79 @@
+"""Telling the user, once, that something they asked for is not happening."""
+
+import functools
+import inspect
+import reprlib
+import warnings
+from collections.abc import Iterable
+from itertools import repeat
+from typing import Any
+
+import torch.distributed as dist
+
+from fastopt.compat import ddp
+from fastopt.core import sharding
+from fastopt.core.plain import plain
+
+_NOT_SETTINGS = {"params", "model", "optimizer", "moments", "foreach", "DEVICE"}  # a group's "moments" does count
+
+
+class Notices:
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+        self._keys: list[str] = []  # of groups, that are names of keywords
+        self._outline: list[Any] = []
+
+    def say(self, message: str, subject: str = "") -> None:
+        """Once for each `subject`, or else for each message."""
+        if (subject or message) not in self._said:
+            self._said.add(subject or message)
+            warnings.warn(message, stacklevel=3)
+
+    def of_ignored_keys(self, optimizer: Any) -> None:
+        """A keyword that holds for the whole optimizer, given to a group. This runs at every step."""
+        groups = optimizer.param_groups
+        if self._outline_of(groups) == self._outline:
+            return
+        of_groups = optimizer._group_keywords()
+        keywords = {name: default for name, default in _keywords(optimizer.__class__).items() if name not in of_groups}
+        self._keys = [key for key in keywords if any(key in group for group in groups)]
+        self._outline = self._outline_of(groups)
+        for key in self._keys:
+            used = _comparable(optimizer._value_of_keyword(key, keywords[key]))
+            for value in (group[key] for group in groups if key in group and _comparable(group[key]) != used):
+                self.say(
+                    f"{type(optimizer).__name__} ignores {key}={reprlib.repr(value)} in a parameter group, since the "
+                    f"constructor's {key} holds for all groups. Pass it there, or give that group its own optimizer.",
+                    subject=key,
+                )
+
+    def _outline_of(self, groups: list[dict[str, Any]]) -> list[Any]:
+        outline: list[Any] = [sum(map(len, groups))]
+        for key in self._keys:
+            outline += map(id, map(dict.get, groups, repeat(key)))
+        return outline
+
+    def of_uneven_inputs(self, wrappers: Iterable[Any]) -> None:
+        """For a class that is about to communicate inside these DDP wrappers."""
+        if any(map(ddp.lets_ranks_leave_early, wrappers)):
+            self.say(
+                "This fastopt optimizer communicates between ranks, which DDP's Join does not stand in for. If a rank "
+                "runs out of inputs early, the others will hang or abort. Give all ranks the same number of batches, "
+                "or pass throw_on_early_termination=True to Join."
+            )
+
+
+@functools.cache
+def _keywords(cls: type) -> dict[str, Any]:
+    """Those of the constructor that fastopt gives the class, with their defaults."""
+    public = next(base for base in cls.__mro__ if base.__module__.startswith("fastopt.") and "__init__" in vars(base))
+    parameters = inspect.signature(public).parameters
+    return {name: parameters[name].default for name in parameters if name not in _NOT_SETTINGS}
+
+
+def _comparable(value: Any) -> Any:
+    if isinstance(value, sharding.GroupHandle):
+        return value.group
+    if sharding.is_distributed() and value is dist.group.WORLD:
+        return None
+    return list(value) if isinstance(value := plain(value), tuple) else value

@@ -1,0 +1,82 @@
+"""What lets a checkpoint pass through `torch.distributed`'s tools, and shows what a lenient load has left out.
+
+Those tools load by filling in the checkpoint of a new optimizer. In such a blank checkpoint, the first element of each
+second moment is −0. A step or a load overwrites that, and no arithmetic depends on it. It is the only way to tell a
+moment that never arrived from one that zero gradients have left at zero.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastopt.core import checkpoint, checks, sharding
+from fastopt.core.declarations import Slot
+from fastopt.core.formats import REMAINDER
+
+_SECOND_MOMENTS = ("exp_avg_sq", "exp_avg_sq_scales")
+
+
+def shows_steps(state: Mapping[str, Any], slots: Iterable[Slot]) -> bool:
+    """Whether a counter, or any other small entry, has left its initial value."""
+    return any(differs(state.get(slot.key), slot.initial) for slot in slots if slot.shape is not None)
+
+
+def differs(value: Any, initial: float = 0.0) -> bool:
+    if isinstance(value, Tensor):
+        shard = sharding.local(value)
+        return not value.is_meta and bool((shard != initial if initial else shard).any())
+    return value is not None and value != initial
+
+
+def with_float32_remainder(state: dict[str, Any]) -> dict[str, Any]:
+    """Neither NCCL nor gloo carries int16, and FSDP1 wants one dtype for all of a parameter's arrays.
+
+    The values stay the same, since `dcp.load` converts those of an int16 file.
+    """
+    remainder = state.get(REMAINDER.key)
+    return state | {REMAINDER.key: remainder.float()} if isinstance(remainder, Tensor) else state
+
+
+def mark_second_moments(state: Mapping[str, Any], is_blank: bool) -> None:
+    for key in _SECOND_MOMENTS:
+        if (first := _first_element(state.get(key))) is None or first.is_inference():
+            continue
+        if is_blank and not differs(state[key]):
+            first.fill_(-0.0)
+        else:
+            first.add_(0.0)  # which turns −0 into 0
+
+
+def check_moments_arrived(
+    owner: str, states: Mapping[Tensor, dict[str, Any]], slots: Mapping[Tensor, Sequence[Slot]], counts: Mapping
+) -> None:
+    """`counts` has the count of each parameter's group, if groups have one.
+
+    A group's count says nothing of a new parameter, so it counts only if a whole format is missing.
+    """
+    firsts = {
+        (param, key): first
+        for param, state in states.items()
+        for key in _SECOND_MOMENTS
+        if (first := _first_element(state.get(key))) is not None
+    }
+    missing = [place for place, first in firsts.items() if first.signbit() and first == 0]
+    arrived = {key for _, key in firsts.keys() - missing}
+    for param, key in missing:
+        if shows_steps(states[param], slots[param]) or (key not in arrived and differs(counts[param])):
+            problem = (
+                f"it has a step count for {checks.describe(param)}, but its {key!r} was never filled in, as when "
+                "allow_partial_load meets moments of the other format. Load it with the moments= that it was saved "
+                'with, which is "float32" for another package\'s, and set optimizer.moments afterwards'
+            )
+            raise checkpoint.refuse(owner, problem)
+
+
+def _first_element(value: Any) -> Tensor | None:
+    """A view into this rank's shard."""
+    if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_meta:
+        return None
+    shard = sharding.local(value).detach().real
+    return shard[(0,) * shard.dim()] if shard.numel() and shard.is_floating_point() else None
