@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import pickle
+import sys
 import types
 import warnings
 
@@ -456,3 +457,31 @@ def check_fsdp_and_zero():
 @pytest.mark.parametrize("check", [check_ddp, check_fsdp_and_zero])
 def test_the_distributed_wrappers(check, ranks):
     ranks(2, check)
+
+
+@pytest.mark.parametrize("cls", [fastopt.AdamW, fastopt.RangerLars])
+def test_each_kind_of_step_hook_and_the_profiler_see_a_step_once(cls):
+    optimizer, calls = cls([torch.nn.Parameter(torch.ones(2))]), []
+    module = sys.modules["torch.optim.optimizer"]
+    registers = [module.register_optimizer_step_pre_hook, module.register_optimizer_step_post_hook]
+    for register in (*registers, optimizer.register_step_pre_hook, optimizer.register_step_post_hook):
+        with register(lambda *_: calls.append(None)):
+            optimizer.step()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        optimizer.step()
+    assert len(calls) == 4
+    assert [event.name for event in profile.events()].count(f"Optimizer.step#{cls.__name__}.step") == 1
+    assert not any("record_function" in name for name in operations_of(optimizer.step))
+
+
+def operations_of(call):
+    names = []
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            names.append(str(function))
+            return function(*args, **(kwargs or {}))
+
+    with Recording():
+        call()
+    return names

@@ -5,10 +5,37 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
+from torch.autograd import profiler
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 StateDict = dict[str, Any]
 Step = TypeVar("Step")
+
+
+class LeanStep(Optimizer):
+    """`step` goes through PyTorch's wrapper only for a hook or a profiler, as its label takes long to set."""
+
+    def _patch_step_function(self) -> None:
+        cls: Any = type(self)
+        if not getattr(cls.step, "hooked", False):
+            cls.step = _hooked_when_needed(cls.step)
+        super()._patch_step_function()
+
+
+def _hooked_when_needed(step: Any) -> Any:
+    with_hooks = Optimizer.profile_hook_step(step)
+
+    @functools.wraps(step)
+    def whole(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        has_own_hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
+        has_global_hooks = _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+        if has_own_hooks or has_global_hooks or profiler._is_profiler_enabled:
+            return with_hooks(self, *args, **kwargs)
+        return step(self, *args, **kwargs)
+
+    whole.hooked = True  # type: ignore[attr-defined]
+    return whole
 
 
 def save_with_hooks(optimizer: Optimizer, save: Callable[[], StateDict]) -> StateDict:

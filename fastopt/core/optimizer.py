@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastopt.compat import callers, fsdp
 from fastopt.compat.dynamo import never_compiled
-from fastopt.compat.optimizer import attributes_to_copy, load_with_hooks
+from fastopt.compat.optimizer import LeanStep, attributes_to_copy, load_with_hooks
 from fastopt.compat.tensors import map_tensors
 from fastopt.core import backends, checkpoint, checks, loading, replacement, saving, sharding
 from fastopt.core.batch import Operands, Signature
@@ -26,7 +26,7 @@ from fastopt.kernels import cuda
 Group = dict[str, Any]
 
 
-class Optimizer(WorksThroughProxies, torch.optim.Optimizer):
+class Optimizer(WorksThroughProxies, LeanStep):
     """A subclass gives `_slots` and `_config`, and steps inside `with self._planned(operands) as plan`."""
 
     _dtypes: ClassVar[tuple[torch.dtype, ...]] = checks.FLOATS
