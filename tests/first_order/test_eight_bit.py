@@ -341,3 +341,19 @@ def test_an_assigned_moment_outlasts_a_switch_to_float32():
     optimizer.state[weight]["exp_avg"], optimizer.moments = torch.zeros_like(weight), "float32"
     train(optimizer, params, 1, 1)
     assert_close(optimizer.state[weight]["exp_avg"], 0.1 * weight.grad)
+
+
+@pytest.mark.parametrize(("ratio", "cosine"), [(1, 1.0), (100, 0.86), (1000, 0.41)])
+def test_the_manuals_figures_for_a_column_of_outliers(ratio, cosine):
+    """One column in each block, and the last of 200 steps on random gradients."""
+    steps = []
+    for moments in ("8bit", "float32"):
+        weight = nn.Parameter(torch.zeros(64, 256, device=DEVICE))
+        optimizer = fastopt.AdamW([weight], weight_decay=0, moments=moments, backend="reference")
+        for step in range(200):
+            weight.data.zero_()
+            weight.grad = randn(64, 256, seed=step)
+            weight.grad[:, ::32] *= ratio
+            optimizer.step()
+        steps.append(weight.detach().flatten())
+    assert torch.cosine_similarity(*steps, dim=0).item() == pytest.approx(cosine, abs=0.03)
