@@ -209,7 +209,15 @@ def _sweep(
     has_divisor = access.column(work.row, "divisor", LAYOUT) != 0
     known = Known(access.header(table, LAYOUT), own.weight, own.direction, tl.load(kl_sum), has_divisor)
     scalars = LOOP.begin(access.config(table + access.column(work.row, "group", LAYOUT), LAYOUT), known)
-    sweep.run(work, access.column(work.row, "direction", LAYOUT) != 0, scalars, 1.0, 0, partials, LAYOUT, LOOP)
+    sweep.run(
+        work,
+        access.column(work.row, "direction", LAYOUT) != 0,
+        scalars,
+        sweep.Common(1.0, 0, 0.0),
+        partials,
+        LAYOUT,
+        LOOP,
+    )
 
 
 def _build(table: Table, stage: Sweep) -> tuple[Launch, sums.Adder]:

@@ -32,7 +32,7 @@ class Rule:
 
     scalars: type  # a NamedTuple of what a tensor's sweeps need to know: floats, bools, and NamedTuples of those
     prepare: Any  # (config, state) -> scalars, for each tensor. `state` has its counts, and a `Cell` for other scalars
-    sweeps: tuple[Sweep, ...]
+    sweeps: tuple[Sweep, ...]  # the last one stores the weights
     variants: Mapping[str, tuple[Sweep, ...]] = field(default_factory=dict)  # where a group has that setting on
     preconditions_after: int | None = None  # the sweep after which the step's preconditioners turn m into "direction"
 
@@ -40,7 +40,7 @@ class Rule:
 @functools.cache
 def _prepared(rule: Rule) -> Record:
     """What `prepare_scalars` leaves for each tensor."""
-    fields = [("skip", bool), ("grad_factor", float), ("seed", int), ("scalars", rule.scalars)]
+    fields = [("skip", bool), ("grad_factor", float), ("seed", int), ("ema_share", float), ("scalars", rule.scalars)]
     return Record(NamedTuple("Prepared", fields))  # type: ignore[arg-type]
 
 
@@ -50,7 +50,7 @@ def take_step(batch: Batch, algorithm: Algorithm, step: Step) -> Stages:
         group_slots = [slot for slot in algorithm.slots if slot.kind == "group counter"]
         batch.table = Table(batch, Header, step.configs, "grad", group_slots)
     table: Table = batch.table
-    table.upload(batch, _header(batch, step), step.configs, step.counters, step.advances)
+    table.upload(batch, _header(batch, step), step.configs, step.counters, step.advances, step.ema_decays)
 
     variant = _variant(rule, batch, step.configs)
     totals, prepare, sweeps = table.once(_build, rule, variant, bool(step.counters))
@@ -95,7 +95,7 @@ def _build_sweeps(table: Table, rule: Rule, variant: str | None, has_counters: b
     built, earlier_sums = [], None
     sweeps = rule.sweeps if variant is None else rule.variants[variant]
     for each in sweeps:
-        loop = loop_of(each, table.layout, table.tuning.warps)
+        loop = loop_of(each, table.layout, table.tuning.warps, averages=each is sweeps[-1])
         chunks = table.chunks(loop.tile)
         launch = table.per_chunk(
             kernel_named(loop.name, run_sweep), chunks,

@@ -67,6 +67,7 @@ class GroupFacts(NamedTuple):
     advances: bool  # whether this batch is the one that increments the counter
     lr_float32: Address = 0  # where `lr` is a tensor, one of these two has it, and the Config has 0
     lr_float64: Address = 0
+    ema_share: float = 0.0  # of a new weight in its average
 
 
 class Chunk(NamedTuple):
@@ -165,6 +166,7 @@ class Layout(Constant):
         self.counts, self.chunk, self.group = record_of(Counts), record_of(Chunk), record_of(GroupFacts)
         self.header, self.config = record_of(header), record_of(config or _Nothing)
         self.rounding, self.has_noise = rounding, rounding is not None
+        self.has_average = bool(self.part("weight", "average"))
         facts = get_type_hints(TensorFacts)
         self._axes = [f"axis{axis}" for axis in range(rounding.axes)] if rounding and rounding.axes > 1 else []
         if rounding:

@@ -31,7 +31,8 @@ class Sweep:
 class Loop(Constant):
     """A sweep over one layout. Its streams are the table's columns in which the sweep's cells are stored."""
 
-    def __init__(self, sweep: Sweep, layout: Layout, warps: int) -> None:
+    def __init__(self, sweep: Sweep, layout: Layout, warps: int, averages: bool = False) -> None:
+        """With `averages`, storing a weight also updates its average, if it has one."""
         self.update, self.begin, self.backwards = sweep.update, sweep.begin, sweep.backwards
         self.name, self.dtype, self.part = sweep.update.__name__, layout.dtype, layout.part
         self.sums: Any = sweep.sums and record_of(sweep.sums)
@@ -43,6 +44,8 @@ class Loop(Constant):
         self._kinds |= {
             key: kind for cell in cells for kind in ("remainder", "scales") if (key := self.part(cell, kind))
         }
+        self._average = self.part("weight", "average") if averages else ""
+        self._kinds |= {self._average: "values"} if self._average else {}
         self.Tile, self.Streams = named_tuple("Tile", cells), named_tuple("Streams", list(self._kinds))
 
         rounding = layout.rounding
@@ -83,6 +86,9 @@ class Loop(Constant):
 
     def main(self, cell: str) -> str:
         return self.part(cell, "codes") or cell
+
+    def average(self, cell: str) -> str:
+        return self._average if cell == "weight" else ""
 
     def noise_factor(self, cell: str) -> int:
         """0 for a cell that is not rounded stochastically."""

@@ -27,6 +27,7 @@ class Cell(NamedTuple):
     scales: Any  # a `Stored`, if `main` has 8-bit codes
     noise: Any  # (16 random bits for each element,), to round stochastically
     factor: Any  # (factor,), for a gradient that is to be unscaled and clipped
+    average: Any  # (a `Stored`, the new value's share), for a weight whose average follows each store
 
 
 @inline
@@ -44,7 +45,7 @@ def load(cell: Cell) -> tl.tensor:
 
 @inline
 def store(cell: Cell, value: tl.tensor) -> tl.tensor:
-    """It returns a moment as a later sweep will load it."""
+    """It returns the value as a later sweep will load it."""
     return _store(cell, value, ())
 
 
@@ -63,13 +64,25 @@ def _store(cell: Cell, value: tl.tensor, conditions: tl.tuple) -> tl.tensor:
         _write(cell.scales, scales, conditions)
         value = eight_bit.decode(codes, scales, SIGNED)
     elif len(cell.noise) != 0:
-        _write(cell.main, narrow(_rounded_stochastically(value, cell.noise[0], DTYPE), DTYPE), conditions)
+        rounded = narrow(_rounded_stochastically(value, cell.noise[0], DTYPE), DTYPE)
+        _write(cell.main, rounded, conditions)
+        value = widen(rounded)
     else:
         rounded = narrow(value, DTYPE)
         _write(cell.main, rounded, conditions)
         if len(cell.remainder) != 0:
             _write(cell.remainder, _remainder(value, rounded).to(tl.int16), conditions)
+        else:
+            value = widen(rounded)
+    if len(cell.average) != 0:
+        _write(cell.average[0], _averaged(cell.average[0].raw, value, cell.average[1]), conditions)
     return value
+
+
+@inline
+def _averaged(average: tl.tensor, weight: tl.tensor, share: tl.tensor) -> tl.tensor:
+    """An infinite weight, such as a mask, stays its own average."""
+    return tl.where(tl.where(share == 1, True, average == weight), weight, tl.fma(share, weight - average, average))
 
 
 @inline

@@ -9,7 +9,7 @@ import triton.language as tl
 from fastopt.kernels import access, noise, sweep
 from fastopt.kernels.layout import Address
 from fastopt.kernels.loop import Sweep
-from fastopt.kernels.precision import Cell, Stored, load
+from fastopt.kernels.precision import Cell, Stored, load, store
 from fastopt.kernels.runtime import inline
 
 
@@ -41,7 +41,7 @@ def gradient_norm(
 ) -> None:
     work = sweep.own_work(table, chunks, LAYOUT, LOOP)
     unscale = 1.0 / access.scalar_at(access.header(table, LAYOUT).grad_scale, tl.float32, 1.0)
-    sweep.run(work, work.addresses.grad != 0, (), unscale, 0, partials, LAYOUT, LOOP)
+    sweep.run(work, work.addresses.grad != 0, (), sweep.Common(unscale, 0, 0.0), partials, LAYOUT, LOOP)
 
 
 @triton.jit
@@ -66,7 +66,12 @@ def prepare_scalars(
     if LAYOUT.has_noise:
         place = access.column(row, "place", LAYOUT) + access.scalar_at(access.column(row, "seed", LAYOUT), tl.int64, 0)
         seed = noise.seed_of(state.step, place, access.column(row, "first_index", LAYOUT))
-    own = PREPARED.cls(skip=skip, grad_factor=factor, seed=seed, scalars=PREPARE(access.config(group, LAYOUT), state))
+    ema_share = tl.full([LANES], 0.0, tl.float64)
+    if LAYOUT.has_average:
+        ema_share = tl.where(load(state.ema_started) == 0, 1.0, access.group_facts(group, LAYOUT).ema_share)
+        store(state.ema_started, 1)
+    scalars = PREPARE(access.config(group, LAYOUT), state)
+    own = PREPARED.cls(skip=skip, grad_factor=factor, seed=seed, ema_share=ema_share, scalars=scalars)
     access.pack(prepared + tensor * PREPARED.words, own, exists, PREPARED)
 
 
@@ -94,7 +99,7 @@ def _scalar(
         tl.store(pointer, value, mask)
     elif KIND == "diagnostic" or (KIND == "value" and COUNTS):
         pointer = access.column(row, NAME, LAYOUT).to(tl.pointer_type(LAYOUT.dtype(NAME)))
-        value = Cell(Stored(tl.load(pointer, mask, 0) if KIND == "value" else (), pointer, mask), (), (), (), ())
+        value = Cell(Stored(tl.load(pointer, mask, 0) if KIND == "value" else (), pointer, mask), (), (), (), (), ())
     else:
         value = ()
     return value
@@ -114,7 +119,7 @@ def run_sweep(
         state = _scalar_state(table, row, is_stepped & (chunk.start == 0), LAYOUT, False)
         earlier = access.unpack(totals + chunk.tensor * TOTALS.words, TOTALS)
         scalars = LOOP.begin(own.scalars, earlier, state, access.column(row, "whole_numel", LAYOUT))
-    sweep.run(work, is_stepped, scalars, own.grad_factor, own.seed, partials, LAYOUT, LOOP)
+    sweep.run(work, is_stepped, scalars, sweep.Common(own.grad_factor, own.seed, own.ema_share), partials, LAYOUT, LOOP)
     if ADVANCES:  # noqa: SIM102, as the first is decided when compiling
         if tl.where(own.skip, False, tl.program_id(0) == 0):
             _advance_group_counters(table, LAYOUT)

@@ -27,6 +27,14 @@ class Work(NamedTuple):
     addresses: Any  # of each stream
 
 
+class Common(NamedTuple):
+    """What a tensor's loads and stores need, whatever the algorithm."""
+
+    grad_factor: Any
+    seed: Any
+    ema_share: Any
+
+
 class _Span(NamedTuple):
     """A chunk's elements."""
 
@@ -34,8 +42,7 @@ class _Span(NamedTuple):
     start: Any
     length: Any
     axes: Any
-    grad_factor: Any
-    seed: Any
+    common: Common
 
 
 @inline
@@ -49,7 +56,7 @@ def own_work(table: tl.tensor, chunks: tl.tensor, LAYOUT: tl.constexpr, LOOP: tl
 
 @inline
 def run(
-    work: Work, is_active: tl.tensor, scalars: tl.tuple, grad_factor: tl.tensor, seed: tl.tensor, partials: tl.tensor,
+    work: Work, is_active: tl.tensor, scalars: tl.tuple, common: Common, partials: tl.tensor,
     LAYOUT: tl.constexpr, LOOP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Sweep a chunk, and leave its sums in `partials`. One that is not active counts as empty."""
@@ -63,10 +70,10 @@ def run(
 
     if obstacles == 0:
         whole = length // LOOP.width * LOOP.width  # the same, but the compiler sees that it is a multiple
-        totals = _loop(_Span(addresses, start, whole, (), grad_factor, seed), scalars, LOOP, True)
+        totals = _loop(_Span(addresses, start, whole, (), common), scalars, LOOP, True)
     else:
         axes = [access.column(work.row, name, LAYOUT) for name in LOOP.axes()]
-        totals = _loop(_Span(addresses, start, length, axes, grad_factor, seed), scalars, LOOP, False)
+        totals = _loop(_Span(addresses, start, length, axes, common), scalars, LOOP, False)
     for entry in tl.static_range(0 if LOOP.sums is None else len(totals)):
         total = tl.where(access.column(work.row, "counted", LAYOUT), tl.sum(totals[entry], 0, keep_dims=True), 0.0)
         sums.store_partials(partials, entry, work.index, total)
@@ -151,9 +158,11 @@ def _update(
     LOOP: tl.constexpr, WIDE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     offsets = _offsets(AHEAD, LOOP)
-    hashes = noise.mix((span.seed + span.start + at).to(tl.uint32) + offsets.to(tl.uint32)) if LOOP.has_noise else ()
+    hashes = (
+        noise.mix((span.common.seed + span.start + at).to(tl.uint32) + offsets.to(tl.uint32)) if LOOP.has_noise else ()
+    )
     stored = LOOP.Streams(*[_stored(span, at, AHEAD, loaded, name, LOOP, WIDE) for name in LOOP.streams()])
-    cells = LOOP.Tile(*[_cell(stored, hashes, span.grad_factor, name, LOOP) for name in LOOP.cells()])
+    cells = LOOP.Tile(*[_cell(stored, hashes, span.common, name, LOOP) for name in LOOP.cells()])
     if LOOP.sums is None:
         LOOP.update(cells, scalars)
     else:
@@ -176,11 +185,12 @@ def _stored(
 
 
 @inline
-def _cell(stored: tl.tuple, hashes: tl.tensor, grad_factor: tl.tensor, NAME: tl.constexpr, LOOP: tl.constexpr) -> Cell:
+def _cell(stored: tl.tuple, hashes: tl.tensor, common: Common, NAME: tl.constexpr, LOOP: tl.constexpr) -> Cell:
     return Cell(
         main=LOOP.get(stored, LOOP.main(NAME)),
         remainder=() if LOOP.part(NAME, "remainder") == "" else LOOP.get(stored, LOOP.part(NAME, "remainder")),
         scales=() if LOOP.part(NAME, "scales") == "" else LOOP.get(stored, LOOP.part(NAME, "scales")),
         noise=() if LOOP.noise_factor(NAME) == 0 else (noise.sixteen_bits(hashes, LOOP.noise_factor(NAME)),),
-        factor=(grad_factor,) if NAME == "grad" else (),
+        factor=(common.grad_factor,) if NAME == "grad" else (),
+        average=() if LOOP.average(NAME) == "" else (LOOP.get(stored, LOOP.average(NAME)), common.ema_share),
     )

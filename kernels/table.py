@@ -84,13 +84,14 @@ class Table:
         configs: Sequence[Any],
         counters: Sequence[Tensor] = (),
         advances: Sequence[bool] = (),
+        ema_decays: Sequence[float | None] = (),
     ) -> None:
         """Send this step's header, addresses and settings."""
         self.layout.header.struct.pack_into(self._packed, 8 * self.layout.header_at, *header)
         if batch.addresses is not self._addresses:
             self._write_weights_and_state(batch)
         self._write_operands(batch)
-        self._write_groups(configs, counters, advances)
+        self._write_groups(configs, counters, advances, ema_decays)
         self._send()
         # Chunk sizes follow this, and sums the chunks. A resumed run has other idle tensors, so those must not count.
         present = batch.presence(self._having)
@@ -134,10 +135,18 @@ class Table:
             else:
                 self._write(name, [0 if tensor is None else tensor.data_ptr() or _EMPTY for tensor in columns[name]])
 
-    def _write_groups(self, configs: Sequence[Any], counters: Sequence[Tensor], advances: Sequence[bool]) -> None:
+    def _write_groups(
+        self,
+        configs: Sequence[Any],
+        counters: Sequence[Tensor],
+        advances: Sequence[bool],
+        ema_decays: Sequence[float | None],
+    ) -> None:
         pack, size, at = self.layout.group_struct.pack_into, 8 * self.layout.group_words, 8 * self._groups_at
         for group, config in enumerate(configs):
             facts = GroupFacts(counters[group].data_ptr(), advances[group]) if counters else _WITHOUT_A_COUNTER
+            if ema_decays and (decay := ema_decays[group]) is not None:
+                facts = facts._replace(ema_share=1 - decay)
             lr: Any = getattr(config, "lr", 0.0)
             if type(lr) is not float:
                 facts, config = facts._replace(**{_RATE_FIELDS[lr.dtype]: lr.data_ptr()}), config._replace(lr=0.0)

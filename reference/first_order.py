@@ -1,7 +1,7 @@
 """Runs an algorithm's equations over a batch, and does what they leave out.
 
-That is loss scaling, clipping, counters, formats, skipped steps and sums over shards. Nothing here makes the host
-synchronise with a device.
+That is loss scaling, clipping, counters, formats, the average, skipped steps and sums over shards. Nothing here makes
+the host synchronise with a device.
 """
 
 from collections.abc import Generator, Iterable, Iterator
@@ -15,6 +15,7 @@ from fastopt.core.batch import Batch, Row
 from fastopt.core.declarations import Algorithm, Scalar, scalar_dtype, working_dtype
 from fastopt.core.stages import OverAllTensors, OverShards, Stages, Step
 from fastopt.reference import pieces
+from fastopt.reference.average import AVERAGE, update_average
 from fastopt.reference.noise import Noise
 from fastopt.reference.norms import squared_norm
 from fastopt.reference.precision import read_weight, round_stochastically, with_true_zeros, write_weight
@@ -37,6 +38,8 @@ def take_step(batch: Batch, algorithm: Algorithm, step: Step) -> Stages:
     ]
     for update in updates if step.preconditioners else ():
         update.precondition = step.preconditioners.get(batch.indices[update.place])
+    for update in updates if AVERAGE in batch.slots else ():
+        update.ema_decay = step.ema_decays[batch.groups[update.place]]
     while wanted := {update: squares for update in updates if (squares := update.attempt()) is not None}:
         sums = torch.cat([squares * batch.counted[update.place] for update, squares in wanted.items()])
         if batch.mesh_sum is not None:
@@ -84,6 +87,7 @@ class _Update:
     factor: Scalar
     skip: Tensor | bool
     precondition: Any = None
+    ema_decay: float | None = None
     known: list[Tensor] = field(default_factory=list)  # the squared norms, at each place that takes some
 
     def attempt(self) -> Tensor | None:
@@ -115,6 +119,8 @@ class _Update:
             round_stochastically(row["weight"], weight, state.noise.uniform("weight"))
         else:
             write_weight(row, weight)
+        if self.ema_decay is not None:
+            update_average(state.ema, state.ema_started, read_weight(row), self.ema_decay)
         return None
 
     def _state(self, row: Row, first: int) -> WorkingState:

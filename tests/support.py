@@ -40,6 +40,10 @@ def takes(cls, argument):
     return argument in inspect.signature(cls).parameters
 
 
+def clips_by_default(cls):
+    return takes(cls, "max_grad_norm") and inspect.signature(cls).parameters["max_grad_norm"].default is not None
+
+
 WITH_8_BITS = [cls for cls in ALGORITHMS if takes(cls, "moments")]
 
 

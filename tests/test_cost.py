@@ -13,15 +13,25 @@ from bench.merges import GivenGradients
 from tests.multi_task.support import build as build_method
 from tests.multi_task.support import losses_for
 from tests.second_order.support import EVERYTHING, batch, build, closure_for
-from tests.support import ALGORITHMS, DEVICE, SIMULATED, assert_same, each, give_gradients, parameters, takes, train
+from tests.support import (
+    ALGORITHMS,
+    DEVICE,
+    SIMULATED,
+    assert_same,
+    clips_by_default,
+    each,
+    give_gradients,
+    parameters,
+    train,
+)
 
 pytestmark = pytest.mark.kernel
 needs_simulator = pytest.mark.skipif(not SIMULATED, reason="needs the ptxsim plugin, which counts bytes")
 
 
-def launches_of(cls):
+def launches_of(cls, max_grad_norm=None, **_):
     """The upload, the scalars and one sweep; and a further sweep with its sum for each kind of norm."""
-    return 3 + 2 * cls._algorithm.needs_norms + 2 * takes(cls, "max_grad_norm")
+    return 3 + 2 * cls._algorithm.needs_norms + 2 * (clips_by_default(cls) or max_grad_norm is not None)
 
 
 def test_the_launch_counts_are_the_published_ones(launches):
@@ -45,6 +55,14 @@ def test_a_step_is_a_few_launches_and_no_wait_or_copy(cls, layout, moments):
         cost = count(optimizer.step)
     assert (cost.launches, cost.reads) == (launches_of(cls), 0)
     assert peak_bytes(optimizer.step) < params[0].nbytes
+
+
+@each(ALGORITHMS)
+def test_clipping_adds_two_launches_and_the_average_none(cls):
+    options = {"max_grad_norm": 1.0, "skip_nonfinite": True, "ema_decay": 0.9}
+    train(optimizer := cls(params := parameters(), **options, backend="triton"), params, 1)
+    cost = count(optimizer.step)
+    assert (cost.launches, cost.reads) == (7 if cls._algorithm.needs_norms else 5, 0)
 
 
 @each(ALGORITHMS)
@@ -125,6 +143,9 @@ def test_a_kfac_update_is_six_launches_and_two_a_layer_and_waits_only_to_invert(
         (fastopt.AdamW, {}, torch.float32, [28, 28]),
         (fastopt.AdamW, {"amsgrad": True}, torch.float32, [36, 36]),
         (fastopt.AdamW, {}, torch.bfloat16, [26, 26]),
+        (fastopt.AdamW, {"max_grad_norm": 1.0}, torch.float32, [32, 32]),
+        (fastopt.AdamW, {"max_grad_norm": 1.0, "ema_decay": 0.9}, torch.float32, [40, 40]),
+        (fastopt.Lamb, {"ema_decay": 0.9}, torch.bfloat16, [48, 48]),
         (fastopt.Lamb, {}, torch.float32, [44, 44]),
         (fastopt.Lamb, {"max_grad_norm": None}, torch.float32, [40, 40]),
         (fastopt.Lamb, {"caution": True}, torch.float32, [48, 48]),
@@ -144,7 +165,7 @@ def test_bytes_per_element_of_a_step(cls, options, dtype, expected):
         give_gradients(params, step)
         cost = measure(optimizer.step)
         assert target <= cost.bytes / sum(map(torch.numel, params)) <= 1.01 * target
-        assert cost.launches <= launches_of(cls) and not cost.scalar_reads
+        assert cost.launches <= launches_of(cls, **options) and not cost.scalar_reads
         # Beside float32 state, 16-bit tensors move in 8-byte accesses, which test_machine_code.py holds them to.
         assert cost.wide_share > (0.99 if dtype == torch.float32 else 0.6)
 

@@ -80,6 +80,7 @@ def scaler():
 
 VARIANTS = {
     "amsgrad": lambda model: build(fastopt.AdamW, model, amsgrad=True),
+    "an average": lambda model: build(fastopt.RAdam, model, max_grad_norm=1.0, ema_decay=0.5),
     "corrected decay": lambda model: build(fastopt.Lamb, model, decoupled_decay=True, corrected_weight_decay=True),
     "named tasks": lambda model: build(fastopt.MetaBalance, model, num_tasks=["a", "b"]),
     "a scaler": lambda model: build(fastopt.GradVac, model, num_tasks=["a", "b"], scaler=scaler()),

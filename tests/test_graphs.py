@@ -58,6 +58,8 @@ def test_the_manuals_example_runs(code):
 def test_a_captured_step_replays_around_eager_steps_and_loads(cls, first_mode, moments):
     params = parameters(SHAPES) if moments == "float32" else parameters([(70, 96), (5,)], torch.bfloat16)
     options = {} if moments == "float32" else {"compensate": "stochastic"}
+    if first_mode is torch.no_grad:
+        options |= {"max_grad_norm": 1.0, "skip_nonfinite": True, "ema_decay": 0.75}
     expected, rates = clones(params), [torch.tensor(0.1, device="cuda") for _ in range(2)]
     optimizer, plain = (
         cls([{"params": own, "moments": moments}], lr=rate, **options) for own, rate in zip((params, expected), rates)

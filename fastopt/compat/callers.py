@@ -29,7 +29,15 @@ def is_being_prepared() -> bool:
 
 def is_a_checkpointing_tool() -> bool:
     """Whether `torch.distributed.checkpoint` or FSDP1 has led to this call."""
-    frame, tools = inspect.currentframe(), ("torch.distributed.checkpoint", "torch.distributed.fsdp")
-    while frame is not None and not frame.f_globals.get("__name__", "").startswith(tools):
+    return _is_called_from("torch.distributed.checkpoint", "torch.distributed.fsdp")
+
+
+def is_deepspeed() -> bool:
+    return _is_called_from("deepspeed.")
+
+
+def _is_called_from(*packages: str) -> bool:
+    frame = inspect.currentframe()
+    while frame is not None and not frame.f_globals.get("__name__", "").startswith(packages):
         frame = frame.f_back
     return frame is not None

@@ -1,10 +1,11 @@
-"""PyTorch's Adam for the CPU, which makes one pass over memory."""
+"""PyTorch's fused Adam, which makes one pass over memory. It pairs elements by their addresses."""
 
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
 
 _ENDLESS = torch.full((), math.inf, dtype=torch.float32, device="cpu")  # a step count with no bias correction
 
@@ -16,3 +17,16 @@ def subtract_direction(
     fused_adam: Any = torch._fused_adam_
     lists: Any = [target], [grad.data], [m], [v], [], [_ENDLESS]  # it would mark `grad` itself as written
     fused_adam(*lists, lr=lr, beta1=beta1, beta2=beta2, weight_decay=0.0, eps=eps, amsgrad=False, maximize=False)
+
+
+def runs_on(device: torch.device) -> bool:
+    return device.type == "meta" or device.type in _get_fused_kernels_supported_devices()
+
+
+def step(*lists: list[Tensor], lr: Tensor | float, decoupled_weight_decay: bool, **settings: Any) -> None:
+    """The lists are of weights, gradients, both moments, the largest second ones, and counts that include this step."""
+    fused: Any = torch._fused_adamw_ if decoupled_weight_decay else torch._fused_adam_
+    if isinstance(lr, Tensor) and not lr.is_cpu:
+        lr = lr.float()
+    with torch._C._AutoDispatchBelowADInplaceOrView():  # or it would mark the gradients as written
+        fused(*lists, lr=lr, **settings)

@@ -21,6 +21,7 @@ _warned: set[str] = set()
 class Choice(NamedTuple):
     package: str
     reason: str
+    needs_a_warning: bool = False  # a GPU gets the reference, and nothing has said so yet
 
 
 @functools.cache
@@ -48,7 +49,7 @@ def choose(backend: str, device: torch.device, dtypes: Iterable[torch.dtype] = (
         return _after_failure(backend, device, failure)
     else:
         return Choice(KERNELS, "TRITON_INTERPRET is 1" if simulated else f"Triton builds kernels for {device}")
-    return _without_kernels(backend, device, obstacle)
+    return _without_kernels(backend, device, obstacle)._replace(needs_a_warning=device.type not in ("cpu", "meta"))
 
 
 def choose_by_rehearsal(backend: str, device: torch.device, launches: Callable[[], object]) -> str:
@@ -66,10 +67,18 @@ def choose_by_rehearsal(backend: str, device: torch.device, launches: Callable[[
     return KERNELS
 
 
+def slow_step_warning(device: torch.device, cause: str) -> str:
+    return (
+        f"fastopt is using its slower reference on {device}: {cause}. That launches some 20 to 70 operations for each "
+        "tensor at every step. Only AdamW on float32 weights, with none of fastopt's own keywords, takes PyTorch's "
+        'fused step instead. Keep the optimizer that you had, or pass backend="reference" to accept the cost.'
+    )
+
+
 def _after_failure(backend: str, device: torch.device, failure: str) -> Choice:
     if backend == "auto" and failure not in _warned:
         _warned.add(failure)
-        warnings.warn(f"fastopt is using its slower reference on {device}: {failure}.", stacklevel=2)
+        warnings.warn(slow_step_warning(device, failure), stacklevel=2)
     return _without_kernels(backend, device, failure)
 
 

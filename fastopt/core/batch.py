@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastopt.core import sharding
 from fastopt.core.declarations import Slot
-from fastopt.core.strides import dense_strides, lies_like
+from fastopt.core.strides import dense_strides, is_dense, lies_like
 from fastopt.core.watch import Form, Watch
 
 Row = dict[str, Any]  # one parameter's tensors, by column
@@ -86,6 +86,8 @@ class Batch:
         self.addresses: dict[str, list[int]] = {}  # of weights and state; a new dict whenever any has changed
         self.moved: list[tuple[str, int]] = []  # the columns and places where they changed at this step
         self.misplaced: set[tuple[str, int]] = set()  # operands that do not pair with their weight by address
+        self.obstacle = ""  # what keeps the kernels from its GPU, if the user has not been told
+        self.has_gaps = not all(is_dense(sharding.local(param)) for param in self.params)
         self.table: Any = None  # the kernels' own
 
         self.arrays = ["weight", *(slot.key for slot in self.slots if slot.shape != ())]  # the columns that may move

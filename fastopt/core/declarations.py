@@ -31,19 +31,22 @@ def scalar_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64  # Apple's GPUs have no float64
 
 
+Kind = Literal["value", "counter", "group counter", "diagnostic", "average", "remainder", "codes", "scales"]
+
+
 class Slot(NamedTuple):
     """One entry of a parameter's state. It is a column of the table, and a key of a checkpoint.
 
     A "counter" is advanced for the algorithm, which sees the count of the step that it is taking. So is a
     "group counter", which is kept in the parameter's group. A "diagnostic" is written for the user, and never read.
-    The other kinds belong to `formats.py`, and no algorithm declares them.
+    The other kinds belong to the average of the weights and to `formats.py`, and no algorithm declares them.
     """
 
     key: str
     shape: tuple[int, ...] | None = None  # None: the parameter's shape, layout and sharding
     dtype: torch.dtype | None = None  # None: the parameter's working dtype
     initial: float = 0.0
-    kind: Literal["value", "counter", "group counter", "diagnostic", "remainder", "codes", "scales"] = "value"
+    kind: Kind = "value"
     optional: bool = False  # a checkpoint may lack it
     only_if: str | None = None  # the setting that a group must have turned on
     moment: int = 0  # 1 for an average of gradients, and 2 for one of their squares, which 8 bits can store

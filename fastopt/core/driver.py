@@ -28,7 +28,8 @@ def rehearse(plan: Plan, algorithm: Algorithm, step: Step, backend: str) -> None
                 request = stages.send(request.values)
 
     flags = list(map(config.flags_of(algorithm.config), step.configs))
-    plan.try_kernels(backend, run_alone, (flags, step.clipping is None))
+    selection = (flags, step.clipping is None, step.found_inf is None)
+    plan.try_kernels(backend, run_alone, selection, has_shortcut=lambda batch: _has_shortcut(batch, step))
 
 
 def run(plan: Plan, algorithm: Algorithm, step: Step, sum_over_all: SumOverAll = Plan.sum_over_all) -> None:
@@ -60,14 +61,19 @@ def _answers(plan: Plan, requests: dict[Batch, Any], sum_over_all: SumOverAll) -
 def _stages(plan: Plan, batch: Batch, algorithm: Algorithm, step: Step) -> Stages:
     """With the step's tensors on the batch's device."""
     device, advances = batch.device, plan.advances[batch]
-    configs, _, _, grad_scale, found_inf, clipping, preconditioners = step
     counters = plan.counters if all(advances) else [counter.to(device) for counter in plan.counters]
+    grad_scale, found_inf = step.grad_scale, step.found_inf
     if grad_scale is not None or found_inf is not None:
         grad_scale, found_inf = _float_on(device, grad_scale), _float_on(device, found_inf)
-    own = Step(
-        config.with_rates_on(device, configs), counters, advances, grad_scale, found_inf, clipping, preconditioners
-    )
+    configs = config.with_rates_on(device, step.configs)
+    own = Step(configs, counters, advances, grad_scale, found_inf, step.clipping, step.preconditioners, step.ema_decays)
+    if step.shortcut is not None and _has_shortcut(batch, step):
+        return step.shortcut.take_step(batch, own)
     return backends.module(batch.backend, "first_order").take_step(batch, algorithm, own)
+
+
+def _has_shortcut(batch: Batch, step: Step) -> bool:
+    return batch.backend == backends.REFERENCE and step.shortcut is not None and step.shortcut.can_take(batch, step)
 
 
 def _float_on(device: torch.device, value: Any) -> Tensor | None:

@@ -227,7 +227,7 @@ class Optimizer(WorksThroughProxies, LeanStep):
                 f"{self._name} must take a step with these parameters and gradients before a CUDA graph captures "
                 "one; otherwise each replay would set its state up again."
             )
-        plan = Plan(operands, signatures, self.backend)
+        plan = Plan(operands, signatures, self.backend, self._notices)
 
         self._follow_swapped_parameters()
         taken = {sharding.local(param).data_ptr() for param in params.values()} - {0}

@@ -12,6 +12,7 @@ from torch import Tensor
 from fastopt.core import backends, sharding
 from fastopt.core.batch import WORKING, Batch, Operands, Signature, is_plain, picker
 from fastopt.core.declarations import Slot, working_dtype
+from fastopt.core.notices import Notices
 from fastopt.core.strides import bytes_spanned
 from fastopt.kernels import cuda
 
@@ -30,9 +31,10 @@ def signature_of(operands: Operands, index: int, slots: Sequence[Slot], stochast
 class Plan:
     """The batches of a step. Its members may come without operands at any later step, and are then left alone."""
 
-    def __init__(self, operands: Operands, signatures: Mapping[int, Signature], backend: str) -> None:
+    def __init__(self, operands: Operands, signatures: Mapping[int, Signature], backend: str, notices: Notices) -> None:
         """`signatures` are the members', by their places in the operands."""
         self.batches = _batches(operands, signatures, backend)
+        self._notices = notices
         self._rehearsed: Any = None
         self.unmanaged_state: dict[Tensor, dict[str, Any]] = {}  # lets those share a launch; never saved
         self._params, self._groups, self._vectors = operands.params, operands.groups, operands.vectors
@@ -47,7 +49,13 @@ class Plan:
         """The members', by their ids."""
         return {id(param): batch.signature for batch in self.batches for param in batch.params}
 
-    def try_kernels(self, backend: str, launches: Callable[[Batch], object], selection: Any = ()) -> None:
+    def try_kernels(
+        self,
+        backend: str,
+        launches: Callable[[Batch], object],
+        selection: Any = (),
+        has_shortcut: Callable[[Batch], bool] = lambda batch: False,
+    ) -> None:
         """Build every kernel of a step before the first runs. A batch for which that fails goes to the reference.
 
         `selection` has the settings that decide which kernels a step launches.
@@ -58,6 +66,8 @@ class Plan:
             # A capture runs nothing, and so needs no rehearsal.
             if batch.backend == backends.KERNELS and not cuda.is_capturing(batch.device):
                 batch.backend = backends.choose_by_rehearsal(backend, batch.device, partial(launches, batch))
+            if batch.obstacle and not has_shortcut(batch):
+                self._notices.say(backends.slow_step_warning(batch.device, batch.obstacle), subject="the reference")
         self._rehearsed = selection
 
     def keep_counters(self, counters: list[Tensor]) -> None:
@@ -69,6 +79,11 @@ class Plan:
         self.advances = {batch: [last[counter.device] is batch for counter in counters] for batch in self.batches}
         self.counters = list(map(Tensor.detach, counters))  # while these aliases live, their addresses are not reused
         self._counter_addresses = list(map(Tensor.data_ptr, counters))
+
+    def add_empty_batch(self, device: torch.device) -> None:
+        """For a step without members or counters, which must still join a sum."""
+        self.batches.append(Batch.empty(device, backends.REFERENCE))
+        self.advances[self.batches[-1]], self._state_keys = [], None
 
     def bind(self, operands: Operands, states: States, counters: list[Any]) -> bool:
         """Give each batch its tensors, and say whether the plan still describes them."""
@@ -174,9 +189,11 @@ def _batches(operands: Operands, signatures: Mapping[int, Signature], backend: s
     batches = []
     for turn, signature in sorted(members, key=itemgetter(0)):
         mesh_sum, dtypes = mesh_sums.get(signature.mesh), [dtype for _, dtype in signature.dtypes]
-        package = backends.choose(backend, signature.device, dtypes, signature.plain).package
+        choice = backends.choose(backend, signature.device, dtypes, signature.plain)
         sharded = mesh_sum is not None and mesh_sum.groups
-        batches.append(Batch(signature, package, operands, members[turn, signature], mesh_sum if sharded else None))
+        batch = Batch(signature, choice.package, operands, members[turn, signature], mesh_sum if sharded else None)
+        batch.obstacle = choice.reason if choice.needs_a_warning else ""
+        batches.append(batch)
     return batches
 
 

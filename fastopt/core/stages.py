@@ -1,6 +1,6 @@
 """What a first-order class hands to either backend for one step, and what a backend asks back."""
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -24,6 +24,8 @@ class Step(NamedTuple):
     found_inf: Tensor | None
     clipping: Clipping | None
     preconditioners: Mapping[int, Callable[[Tensor, Tensor], Tensor]] = {}  # (m, out), by the parameter's place
+    ema_decays: Sequence[float | None] = ()  # for each group, if any keeps an average of its weights
+    shortcut: "Shortcut | None" = None
 
 
 class OverAllTensors(NamedTuple):
@@ -40,3 +42,10 @@ class OverShards(NamedTuple):
 
 # A step yields wherever it needs a sum that reaches beyond its own batch.
 Stages = Generator[OverAllTensors | OverShards, Tensor, None]
+
+
+class Shortcut(NamedTuple):
+    """A faster way than the reference to take some batches' steps."""
+
+    can_take: Callable[[Any, Step], bool]  # (batch, step)
+    take_step: Callable[[Any, Step], Stages]

@@ -1,5 +1,7 @@
 """AdamW."""
 
+from typing import Any
+
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
@@ -7,6 +9,7 @@ from fastopt.core import checkpoint, checks
 from fastopt.core.docstrings import documented
 from fastopt.core.optimizer import Group
 from fastopt.first_order.base import FirstOrderOptimizer
+from fastopt.first_order.fused_adamw import FUSED_ADAMW
 from fastopt.reference.adamw import ADAMW
 
 
@@ -35,6 +38,7 @@ class AdamW(FirstOrderOptimizer):
     """
 
     _algorithm = ADAMW
+    _shortcut = FUSED_ADAMW
     _dtypes = checks.FLOATS_AND_COMPLEX
 
     def __init__(
@@ -51,6 +55,10 @@ class AdamW(FirstOrderOptimizer):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+        clip_group: Any = None,
+        ema_decay: float | None = None,
         backend: str = "auto",
         compensate: bool | str = True,
         fused_amp: bool = False,
@@ -71,7 +79,18 @@ class AdamW(FirstOrderOptimizer):
             "fused": fused,
             "decoupled_weight_decay": True,
         }
-        super().__init__(params, defaults, backend, compensate, fused_amp, moments)
+        super().__init__(
+            params,
+            defaults,
+            backend,
+            compensate,
+            fused_amp,
+            moments,
+            max_grad_norm=max_grad_norm,
+            skip_nonfinite=skip_nonfinite,
+            clip_group=clip_group,
+            ema_decay=ema_decay,
+        )
 
     def _read_group(self, group: Group, saved: Group, has_state: bool) -> Group:
         loaded = super()._read_group(group, saved, has_state)

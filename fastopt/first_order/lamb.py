@@ -1,24 +1,16 @@
 """LAMB, under the three signatures that it replaces."""
 
-import math
-import warnings
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fastopt.compat import callers, ddp
-from fastopt.core import checks, sharding
-from fastopt.core.batch import Batch
+from fastopt.core import checks
 from fastopt.core.docstrings import documented
 from fastopt.core.optimizer import Group
-from fastopt.core.plan import Plan
-from fastopt.core.stages import Clipping
+from fastopt.core.plain import plain
 from fastopt.first_order.base import FirstOrderOptimizer
 from fastopt.reference.lamb import LAMB, Config
-
-_MAX_NORM = checks.Range(math.ulp(0.0), math.inf, "> 0, or None for no clipping")
 
 
 class _Lamb(FirstOrderOptimizer):
@@ -33,16 +25,8 @@ class _Lamb(FirstOrderOptimizer):
         bias_correction: Whether to divide m by 1 − β₁ᵗ and v by 1 − β₂ᵗ.
         weight_decay: λ. A group in which it is zero has no trust ratio, unless you ask for one.
         grad_averaging: Whether m takes in (1 − β₁) · g, and not all of g.
-        max_grad_norm: The norm to which all gradients together are clipped, or `None` for no clipping. The
-            constructor's value holds for every group.
         set_grad_none: The default of `set_to_none` in `zero_grad`.
         use_nvlamb: Whether groups without weight decay get a trust ratio too.
-        skip_nonfinite: Whether a step whose G is not finite changes nothing, not even a counter. It suits bfloat16
-            runs, which have no scaler to do that.
-        clip_group: The process group over which to add up G², if each rank's optimizer has only some of the tensors.
-
-    Attributes:
-        grad_norm: The last G, as a tensor on the parameters' device. It is `None` until G has been computed.
 
     Paper:
         You et al., "Large Batch Optimization for Deep Learning: Training BERT in 76 Minutes", 2020.
@@ -55,35 +39,33 @@ class _Lamb(FirstOrderOptimizer):
     adam_w_mode: bool
     set_grad_none: bool
 
-    def __init__(
-        self,
-        params: ParamsT,
-        defaults: dict[str, Any],
-        skip_nonfinite: bool,
-        clip_group: Any,
-        backend: str,
-        compensate: bool | str,
-        fused_amp: bool,
-        moments: str,
-    ) -> None:
-        if defaults["max_grad_norm"] is not None:
-            _MAX_NORM.check("max_grad_norm", defaults["max_grad_norm"])
-        super().__init__(params, defaults, backend, compensate, fused_amp, moments)
-        self.skip_nonfinite = checks.flag("skip_nonfinite", skip_nonfinite)
+    def __init__(self, params: ParamsT, defaults: Group, *formats: Any, **options: Any) -> None:
         checks.flag("set_grad_none", self.set_grad_none)
-        self.grad_norm: Tensor | None = None
-        group = callers.zero_group() if clip_group is None else clip_group
-        self._clip_group = None if group is None else sharding.GroupHandle(group)
-        self._warned_plain_adam = False
+        super().__init__(params, defaults, *formats, max_grad_norm=defaults["max_grad_norm"], **options)
+
+    @property
+    def max_grad_norm(self) -> float | None:
+        """The classes that LAMB replaces read it from `defaults`, and keep a copy in each group."""
+        return self.defaults["max_grad_norm"]
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, max_norm: float | None) -> None:
+        copies = [group for group in self.param_groups if group.get("max_grad_norm") == self.max_grad_norm]
+        for settings in (self.defaults, *copies):
+            settings["max_grad_norm"] = plain(max_norm)
 
     def _group_keywords(self) -> frozenset[str]:
         return super()._group_keywords() - {"max_grad_norm"}
 
-    def _value_of_keyword(self, name: str, default: Any) -> Any:
-        return self.defaults[name] if name == "max_grad_norm" else super()._value_of_keyword(name, default)
-
     def _read_groups(self) -> list[Config]:
-        return self._reader(self.param_groups, self._config, self.adam_w_mode, self.use_nvlamb)
+        configs = self._reader(self.param_groups, self._config, self.adam_w_mode, self.use_nvlamb)
+        if not any(c.weight_decay or c.always_adapt for c in configs) and any(c.layer_adaptation for c in configs):
+            option = "always_adapt" if "always_adapt" in self.defaults else "use_nvlamb"
+            self._notices.say(
+                f"No group of {self._name} takes a trust ratio, so it is plain Adam. Set a weight_decay "
+                f"(with Hugging Face's Trainer, in TrainingArguments) or {option}=True."
+            )
+        return configs
 
     def _config(self, group: Group) -> Config:
         # timm's keys are honoured under every signature, so that its checkpoints go on as they would have.
@@ -95,37 +77,6 @@ class _Lamb(FirstOrderOptimizer):
             "max_lr_snapshot": group.get("max_lr_snapshot") if is_corrected else 1.0,
         }
         return super()._config(group | own)
-
-    def _clipping(self, plan: Plan, configs: list[Config]) -> Clipping | None:
-        self._warn_of_plain_adam(configs)
-        max_norm = self.defaults["max_grad_norm"]
-        if max_norm is None and not self.skip_nonfinite:
-            return None
-        if self.grad_norm is None and self._clip_group is not None and not self._is_a_partition:  # ZeRO can be joined
-            self._notices.of_uneven_inputs(ddp.on_the_heap())
-        first = plan.batches[0]
-        dtype = torch.float64 if first.dtypes.get("weight") == torch.float64 else torch.float32
-        if self.grad_norm is None or (self.grad_norm.device, self.grad_norm.dtype) != (first.device, dtype):
-            with torch.inference_mode(False):
-                self.grad_norm = torch.zeros((), dtype=dtype, device=first.device)
-        max_norm = math.inf if max_norm is None else _MAX_NORM.check("max_grad_norm", max_norm)
-        return Clipping(max_norm, checks.flag("skip_nonfinite", self.skip_nonfinite), self.grad_norm)
-
-    def _warn_of_plain_adam(self, configs: list[Config]) -> None:
-        if self._warned_plain_adam or any(c.weight_decay or c.always_adapt for c in configs):
-            return
-        if any(c.layer_adaptation for c in configs):  # otherwise it was asked for
-            self._warned_plain_adam = True
-            option = "always_adapt" if "always_adapt" in self.defaults else "use_nvlamb"
-            warnings.warn(
-                f"No group of {self._name} takes a trust ratio, so it is plain Adam. Set a weight_decay "
-                f"(with Hugging Face's Trainer, in TrainingArguments) or {option}=True.",
-                stacklevel=2,
-            )
-
-    def _sum_over_all(self, plan: Plan, values: dict[Batch, Tensor]) -> Tensor:
-        total = plan.sum_over_all(values)
-        return total if self._clip_group is None else sharding.sum_over(self._clip_group.group, total)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         """Clear the gradients.
@@ -172,6 +123,7 @@ class NvLamb(_Lamb):
         *,
         skip_nonfinite: bool = False,
         clip_group: Any = None,
+        ema_decay: float | None = None,
         backend: str = "auto",
         compensate: bool | str = True,
         fused_amp: bool = False,
@@ -179,7 +131,8 @@ class NvLamb(_Lamb):
     ) -> None:
         self.set_grad_none, self.use_nvlamb, self.adam_w_mode = set_grad_none, use_nvlamb, True
         defaults = _defaults(lr, bias_correction, betas, eps, weight_decay, grad_averaging, max_grad_norm)
-        super().__init__(params, defaults, skip_nonfinite, clip_group, backend, compensate, fused_amp, moments)
+        options = {"skip_nonfinite": skip_nonfinite, "clip_group": clip_group, "ema_decay": ema_decay}
+        super().__init__(params, defaults, backend, compensate, fused_amp, moments, **options)
 
 
 @documented
@@ -215,6 +168,7 @@ class FusedLAMB(_Lamb):
         *,
         skip_nonfinite: bool = False,
         clip_group: Any = None,
+        ema_decay: float | None = None,
         backend: str = "auto",
         compensate: bool | str = True,
         fused_amp: bool = False,
@@ -224,7 +178,8 @@ class FusedLAMB(_Lamb):
             raise _AmsgradError("FusedLAMB does not support the AMSGrad variant; amsgrad must be False, not True.")
         self.set_grad_none, self.use_nvlamb, self.adam_w_mode = set_grad_none, use_nvlamb, adam_w_mode
         defaults = _defaults(lr, bias_correction, betas, eps, weight_decay, grad_averaging, max_grad_norm)
-        super().__init__(params, defaults, skip_nonfinite, clip_group, backend, compensate, fused_amp, moments)
+        options = {"skip_nonfinite": skip_nonfinite, "clip_group": clip_group, "ema_decay": ema_decay}
+        super().__init__(params, defaults, backend, compensate, fused_amp, moments, **options)
 
 
 class _AmsgradError(ValueError, RuntimeError):
@@ -270,6 +225,7 @@ class Lamb(_Lamb):
         *,
         skip_nonfinite: bool = False,
         clip_group: Any = None,
+        ema_decay: float | None = None,
         backend: str = "auto",
         compensate: bool | str = True,
         fused_amp: bool = False,
@@ -288,7 +244,8 @@ class Lamb(_Lamb):
             "max_lr_snapshot": peak,
             "foreach": foreach,
         }
-        super().__init__(params, defaults, skip_nonfinite, clip_group, backend, compensate, fused_amp, moments)
+        options = {"skip_nonfinite": skip_nonfinite, "clip_group": clip_group, "ema_decay": ema_decay}
+        super().__init__(params, defaults, backend, compensate, fused_amp, moments, **options)
 
 
 def _defaults(*values: Any) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """RAdam."""
 
+from typing import Any
+
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
@@ -51,6 +53,10 @@ class RAdam(FirstOrderOptimizer):
         maximize: bool = False,
         capturable: bool = False,
         differentiable: bool = False,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+        clip_group: Any = None,
+        ema_decay: float | None = None,
         backend: str = "auto",
         compensate: bool | str = True,
         fused_amp: bool = False,
@@ -67,4 +73,15 @@ class RAdam(FirstOrderOptimizer):
             "decoupled_weight_decay": decoupled_weight_decay,
             "differentiable": differentiable,
         }
-        super().__init__(params, defaults, backend, compensate, fused_amp, moments)
+        super().__init__(
+            params,
+            defaults,
+            backend,
+            compensate,
+            fused_amp,
+            moments,
+            max_grad_norm=max_grad_norm,
+            skip_nonfinite=skip_nonfinite,
+            clip_group=clip_group,
+            ema_decay=ema_decay,
+        )

@@ -1,7 +1,7 @@
 """Count what the streaming loops of one family cost: `python -m tests.compiled.counts 90 first-order`.
 
-The others are 8-bit, second-order, and merges, which numbers of tasks may follow. It prints a line of JSON for each
-loop. These are counts from the machine code, and not times.
+The others are 8-bit, average, second-order, and merges, which numbers of tasks may follow. It prints a line of JSON for
+each loop. These are counts from the machine code, and not times.
 """
 
 import itertools
@@ -15,6 +15,7 @@ from tests.compiled import variants
 from tests.simulators import sasscost
 
 PER_TENSOR_KERNELS = ("_probe", "prepare_scalars", "_add_partials")
+FORMATS = {variants.FLOAT: [("float32", True)], variants.BF16: [("float32", True), ("8bit", "stochastic")]}
 
 
 def launches(family, task_counts):
@@ -28,6 +29,9 @@ def launches(family, task_counts):
             elif family == "8-bit":
                 for algorithm, compensate in itertools.product(first_order, (True, "stochastic")):
                     variants.launch_first_order(algorithm, dtype, dtype, compensate, "8bit")
+            elif family == "average":
+                for algorithm, (moments, compensate) in itertools.product(first_order, FORMATS[dtype]):
+                    variants.launch_first_order(algorithm, dtype, dtype, compensate, moments, ema=True)
             elif family == "second-order":
                 for algorithm in variants.SECOND_ORDER:
                     variants.launch_second_order(algorithm, dtype, dtype)

@@ -44,6 +44,15 @@ def test_the_sweeps_with_8_bit_moments(capability):
         assert loop["depth"] <= 3 and loop["misaligned_rounds"] == 1 and loop["float64"] == 0, loop
 
 
+@on_both(90, 89)
+def test_the_sweeps_that_average_the_weights(capability):
+    loops = loops_of(capability, "average")
+    assert len(loops) >= 3 * len(ALGORITHMS)
+    for loop in loops:
+        assert_streams(loop, registers=128, shortest=4)  # a scale's
+        assert loop["depth"] <= 3 and loop["misaligned_rounds"] == 1 and loop["float64"] == 0, loop
+
+
 @on_both(89, 90)
 def test_the_second_order_sweeps(capability):
     loops = loops_of(capability, "second-order")

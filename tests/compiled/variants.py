@@ -50,9 +50,9 @@ def take_a_step(optimizer, model):
     optimizer.step()
 
 
-def launch_first_order(algorithm, dtype, grad_dtype, compensate=True, moments="float32", transposed=False):
+def launch_first_order(algorithm, dtype, grad_dtype, compensate=True, moments="float32", transposed=False, ema=False):
     (cls, *settings), model = algorithm, model_of(dtype, grad_dtype, transposed)
-    groups = [{"params": model.parameters(), "moments": moments}]
+    groups = [{"params": model.parameters(), "moments": moments, "ema_decay": 0.9 if ema else None}]
     take_a_step(cls(groups, **dict.fromkeys(settings, True), backend="triton", compensate=compensate), model)
 
 
@@ -95,9 +95,10 @@ def matrix():
         return [{"algorithm": algorithm} | other for other in others for algorithm in algorithms]
 
     plain = [each | {"moments": "float32", "transposed": False} for each in WEIGHTS]
+    formats = [each | {"ema": ema} for each in WITH_NOISE + plain for ema in (True, False)]
     merges = itertools.product(TASKS, DTYPES, (1, 2))
     return {
-        launch_first_order: crossed(list(first_order_algorithms()), WITH_NOISE + plain),
+        launch_first_order: crossed(list(first_order_algorithms()), formats),
         launch_second_order: crossed(SECOND_ORDER, WEIGHTS[::-1]),
         launch_merge: crossed(MERGES, [dict(zip(("tasks", "dtype", "calls"), each)) for each in merges]),
     }

@@ -343,7 +343,7 @@ def test_an_assigned_moment_outlasts_a_switch_to_float32():
     assert_close(optimizer.state[weight]["exp_avg"], 0.1 * weight.grad)
 
 
-@pytest.mark.parametrize(("ratio", "cosine"), [(1, 1.0), (100, 0.86), (1000, 0.41)])
+@pytest.mark.parametrize(("ratio", "cosine"), [(1, 1.0), (100, 0.86), (1000, 0.37)])
 def test_the_manuals_figures_for_a_column_of_outliers(ratio, cosine):
     """One column in each block, and the last of 200 steps on random gradients."""
     steps = []

@@ -63,6 +63,9 @@ def check_stage(stage, folder):
     with pytest.raises(RuntimeError, match="replaced by flat buffers"):
         engine = engine_for(lambda m: fastopt.UPGrad(fastopt.AdamW(m.parameters()), 2), stage)
         engine.client_optimizer.backward([loss_of(engine, joined(0))] * 2)
+    for options in ({"max_grad_norm": 1.0, "clip_group": dist.group.WORLD}, {"ema_decay": 0.9}):
+        with pytest.raises(RuntimeError, match="one flat buffer at a time"):
+            train(engine_for(lambda model, options=options: fastopt.AdamW(groups_of(model), **options), stage), [0])
     with pytest.warns(UserWarning) as caught:
         train(engine_for(lambda m: fastopt.AdamW(groups_of(m), moments="8bit", compensate="stochastic"), stage), [0, 1])
     messages = [str(each.message) for each in caught]

@@ -19,10 +19,10 @@ from tests.support import (
     arrays_of,
     assert_close,
     assert_same,
+    clips_by_default,
     each,
     give_gradients,
     parameters,
-    takes,
     through_disk,
     train,
 )
@@ -123,7 +123,7 @@ def check_cost(cls, backend):
             loss_of(model, joined(step)).backward()
             cost = count(optimizer.step)
         costs.append(cost)
-    assert len(costs[1].collectives) == cls._algorithm.needs_norms + takes(cls, "max_grad_norm")
+    assert len(costs[1].collectives) == cls._algorithm.needs_norms + clips_by_default(cls)
     assert (costs[1].launches, costs[1].reads) == (costs[0].launches, 0)
 
 

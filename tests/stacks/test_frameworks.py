@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import fastopt
 from tests.multi_task.support import statistics_of
@@ -11,6 +12,7 @@ from tests.support import ALGORITHMS, DEVICE, assert_close, assert_same, clones,
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 OPTIONS = {"lr": 0.02, "weight_decay": 0.1}
+WHOLE = {"max_grad_norm": 0.5, "skip_nonfinite": True, "ema_decay": 0.75}
 ROWS = torch.randn(16, 4, generator=torch.Generator().manual_seed(0))
 
 
@@ -220,3 +222,52 @@ def test_timms_distributed_checkpoint_loads_in_part(tmp_path):
     dcp.load(state, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
     new.load_state_dict(state)
     assert_close(train(new, ours, 3, 3), train(old, theirs, 3, 3))
+
+
+def averaged_loop(cls, accumulate):
+    """PyTorch's own clipping and average, around the plain step."""
+    model, norms = Net().to(DEVICE), []
+    optimizer = make(cls, model, max_grad_norm=None)
+    average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.75))
+    for batches in ROWS.to(DEVICE).view(-1, accumulate, 2, 4):
+        optimizer.zero_grad()
+        (sum(model(rows)["loss"] for rows in batches) / accumulate).backward()
+        norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5).item())
+        optimizer.step()
+        average.update_parameters(model)
+    return [param.cpu() for param in model.parameters()], [param.cpu() for param in average.parameters()], norms
+
+
+def averages_in(optimizer):
+    return [state["ema"].cpu() for state in optimizer.state.values()]
+
+
+@pytest.mark.usefixtures("trainer_on_one_gpu")
+def test_the_recipe_for_trainer_clips_once_in_the_step_and_logs_the_norm(backend, tmp_path, monkeypatch):
+    (expected, average, norms), trainers = averaged_loop(fastopt.AdamW, 2), []
+
+    def build(trainer, model, common):
+        from examples.clipping_trainer import ClippingInTheStepTrainer
+
+        optimizers = (make(fastopt.AdamW, model, **WHOLE, backend=backend), None)
+        with pytest.raises(ValueError, match="max_grad_norm=0"):
+            ClippingInTheStepTrainer(model, optimizers=optimizers, **common)
+        common["args"].max_grad_norm, common["args"].logging_steps = 0, 1
+        trainers.append(ClippingInTheStepTrainer(model, optimizers=optimizers, **common))
+        return trainers[-1]
+
+    monkeypatch.setattr(nn.utils, "clip_grad_norm_", None)
+    check_trainer(tmp_path, 2, build, expected)
+    for trainer in trainers:
+        assert [entry["grad_norm"] for entry in trainer.state.log_history[:4]] == pytest.approx(norms, rel=1e-5)
+        assert_close(averages_in(trainer.optimizer), average)
+
+
+@each([fastopt.AdamW, fastopt.RangerLars])
+def test_lightning_clips_and_averages_in_the_step_and_resumes(cls, tmp_path):
+    expected, average, _ = averaged_loop(cls, 2)
+    for resume in (None, tmp_path / "epoch=0.ckpt"):
+        assert_close(
+            run_lightning(tmp_path, module := automatic(cls, **WHOLE), resume, accumulate_grad_batches=2), expected
+        )
+        assert_close(averages_in(module.trainer.optimizers[0]), average)

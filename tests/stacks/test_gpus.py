@@ -6,7 +6,14 @@ import pytest
 import torch
 
 import fastopt
-from tests.stacks import test_first_order, test_kfac, test_multi_task, test_second_order, test_whole_checkpoints
+from tests.stacks import (
+    test_first_order,
+    test_kfac,
+    test_multi_task,
+    test_second_order,
+    test_whole_checkpoints,
+    test_whole_step,
+)
 from tests.support import ALGORITHMS, IS_UNSUPPORTED_GPU
 
 pytestmark = [pytest.mark.kernel, pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")]
@@ -27,6 +34,7 @@ def transport(request):
 def check_first_order(backend):
     for stack, cls in itertools.product(("ddp", "fsdp", "zero"), ALGORITHMS):
         test_first_order.check_stack(cls, stack, backend)
+    test_whole_step.check_stack(fastopt.AdamW, "fsdp", backend)
     test_whole_checkpoints.check_fsdp2([(fastopt.AdamW, {})])
 
 

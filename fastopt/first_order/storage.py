@@ -1,0 +1,122 @@
+"""The smaller formats as an optimizer sees them: their slots, their random bits, and their checkpoints."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from fastopt.core import checkpoint, checks, formats, places, saving
+from fastopt.core.batch import Operands, Signature
+from fastopt.core.declarations import STEP, Algorithm, Slot
+from fastopt.core.optimizer import Group, Optimizer
+from fastopt.core.plan import Plan
+from fastopt.first_order import conversion, savings, seeds
+
+
+class WithFormats(Optimizer):
+    _algorithm: ClassVar[Algorithm]
+    _compensations = (True, False, formats.STOCHASTIC)
+    _is_a_partition: bool  # one of ZeroRedundancyOptimizer's
+
+    def _set_up_formats(self, moments: str) -> None:
+        self.moments, self._seeds = moments, seeds.Seeds()
+        self._places: tuple[list[int], list[int]] = ([], [])  # the ids of a listing, and its agreed places
+
+    def _check_group(self, group: Group) -> None:
+        self._moments_of(group)
+        super()._check_group(group)
+
+    def _moments_of(self, group: Group) -> str:
+        return checks.choice("moments", group.get("moments", self.moments), formats.MOMENTS)
+
+    def _all_slots(self, param: Tensor, group: Group) -> tuple[Slot, ...]:
+        slots = super()._all_slots(param, group)
+        is_coded = self._moments_of(group) == "8bit" and formats.suits_8_bits(param)
+        if (is_coded or self._is_stochastic(param)) and all(slot.key != STEP.key for slot in self._algorithm.slots):
+            slots += (STEP._replace(optional=True),)  # random bits need a count
+        return formats.in_8_bits(slots) if is_coded else slots
+
+    def _as_loaded(self, saved: dict[str, Any], slots: Sequence[Slot]) -> dict[str, Any]:
+        return conversion.without_placeholders(saved, self._algorithm.slots, slots)
+
+    def _saved_slots(self, saved: dict[str, Any], param: Tensor, group: Group) -> Sequence[Slot]:
+        slots = super()._all_slots(param, group)
+        coded = formats.in_8_bits(slots)
+        return coded if any(slot.kind == "codes" and slot.key in saved for slot in coded) else slots
+
+    def _fit(self, param: Tensor, state: dict[str, Any], slots: Sequence[Slot], taken: set[int]) -> dict[str, Any]:
+        # ZeRO loads by assigning to `state`, so a seed that a scalar carries may first be met here.
+        if self._is_stochastic(param) and (not state or seeds.carried_by(state)):
+            self._seeds.assign(param, seeds.carried_by(state) or None)
+        return super()._fit(param, conversion.converted(param, state, self._algorithm.slots, slots), slots, taken)
+
+    def _hand_over(self, old: Tensor, new: Tensor) -> None:
+        super()._hand_over(old, new)
+        self._seeds.hand_over(old, new)
+
+    # Checkpoints
+
+    def _is_sharded(self) -> bool:
+        return self._is_a_partition or super()._is_sharded()
+
+    def _has_used_its_seed(self, param: Tensor, group: Group) -> bool:
+        return self._is_stochastic(param) and saving.shows_steps(
+            self.state.get(param, {}), self._all_slots(param, group)
+        )
+
+    def _own_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        for group, saved in zip(self.param_groups, state_dict.get("param_groups", ())):
+            own = [self._seeds.number_of(p) if self._has_used_its_seed(p, group) else 0 for p in group["params"]]
+            if any(own):
+                saved[seeds.KEY] = own
+        return state_dict
+
+    def _portable(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        states = state_dict.get("state", {})
+        for group, saved in zip(self.param_groups, state_dict.get("param_groups", ())):
+            for param, key, seed in zip(group["params"], saved["params"], seeds.taken_from(self._name, saved)):
+                if self._is_stochastic(param) and key in states:
+                    states[key] = seeds.carrying(states[key], seed)
+        return super()._portable(state_dict)
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        checkpoint.check_groups(self._name, self.param_groups, state_dict)
+        groups = [dict(group) for group in state_dict["param_groups"]]
+        listed = [seed for group in groups for seed in seeds.taken_from(self._name, group)]
+        super()._load(state_dict | {"param_groups": groups})
+        saved_states = checkpoint.saved_states(self.param_groups, state_dict)
+        for (param, saved), seed, index in zip(saved_states, listed, self._listing()[1]):
+            is_used = self._has_used_its_seed(param, self.param_groups[index])
+            self._seeds.assign(param, (seed or seeds.carried_by(saved)) if is_used else None)
+
+    # Plans
+
+    def _make_plan(self, operands: Operands, earlier: dict[int, Signature]) -> Plan:
+        self._warn_of_lost_savings(operands)
+        plan = super()._make_plan(operands, earlier)
+        self._seeds.give_to(plan, self.state)
+        for batch in filter(attrgetter("needs_noise"), plan.batches):
+            batch.places = list(map(self._agreed_places(operands).__getitem__, batch.indices))
+        return plan
+
+    def _members(self, operands: Operands, earlier: dict[int, Signature]) -> dict[int, Signature]:
+        """Shards come in an order that all ranks share, since their sums are added up by it."""
+        members = super()._members(operands, earlier)
+        has_sums = self._needs_whole_tensors or self.compensate == formats.STOCHASTIC
+        if not has_sums or all(signature.mesh is None for signature in members.values()):
+            return members
+        return {index: members[index] for index in sorted(members, key=self._agreed_places(operands).__getitem__)}
+
+    def _agreed_places(self, operands: Operands) -> list[int]:
+        if (listing := list(map(id, operands.params))) != self._places[0]:
+            self._places = listing, places.agreed_places(operands.params, operands.groups)
+        return self._places[1]
+
+    def _warn_of_lost_savings(self, operands: Operands) -> None:
+        asks = [self._moments_of(group) == "8bit" for group in self.param_groups]
+        if message := savings.lost_8_bits([p for p, group in zip(operands.params, operands.groups) if asks[group]]):
+            self._notices.say(message, subject="8bit")
+        is_unused = self.compensate == formats.STOCHASTIC and not any(map(self._is_stochastic, operands.params))
+        if is_unused and not self._needs_whole_tensors and self._has_flat_buffers():
+            self._notices.say(savings.FLOAT32_COPIES)

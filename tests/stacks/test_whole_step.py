@@ -1,0 +1,98 @@
+"""Clipping, skipping and the average of the weights, on several ranks."""
+
+import functools
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
+
+import fastopt
+from tests.stacks.support import assert_same_on_all_ranks, fit, joined, loss_of, network, own, weights, whole
+from tests.stacks.test_first_order import OPTIONS, fsdp
+from tests.support import ALGORITHMS, DEVICE, assert_close, assert_same, each, parameters
+
+WHOLE = {"max_grad_norm": 0.5, "skip_nonfinite": True, "ema_decay": 0.75}
+
+
+def fit_with_a_bad_step(model, optimizer):
+    """Only one rank's batch is bad."""
+    fit(model, optimizer, range(2))
+    (loss_of(model, own(joined(0))) * (math.nan if dist.get_rank() else 1)).backward()
+    optimizer.step()
+    return fit(model, optimizer, range(2, 4))
+
+
+def check_stack(cls, stack, backend):
+    single = network()
+    plain = cls(single.parameters(), **OPTIONS, **WHOLE, backend="reference")
+    expected = fit(single, plain, range(4), whole)
+    model = fsdp(2 if stack == "hsdp" else 1) if "sdp" in stack else DistributedDataParallel(network())
+    make = functools.partial(cls, **WHOLE, backend=backend)
+    optimizer = (
+        ZeroRedundancyOptimizer(model.parameters(), make, **OPTIONS)
+        if stack == "zero"
+        else make(model.parameters(), **OPTIONS)
+    )
+    result, inner = fit_with_a_bad_step(model, optimizer), getattr(optimizer, "optim", optimizer)
+    assert_close([*result, inner.grad_norm], [*expected, plain.grad_norm], 2e-6)
+    assert_same_on_all_ranks(result)
+    if stack == "zero":
+        for param, twin in zip(model.parameters(), single.parameters()):
+            assert param not in inner.state or torch.allclose(
+                inner.state[param]["ema"], plain.state[twin]["ema"], atol=2e-6
+            )
+        return
+    with optimizer.using_ema_weights(), plain.using_ema_weights():
+        assert_close(weights(model), weights(single), 2e-6)
+
+
+@each(ALGORITHMS)
+@pytest.mark.parametrize(("stack", "size"), [("ddp", 2), ("fsdp", 2), ("hsdp", 4), ("zero", 4)])
+def test_ranks_equal_one_process_on_the_joined_batch(cls, stack, size, backend, ranks):
+    """Under ZeRO, one of the four ranks has no parameter."""
+    ranks(size, check_stack, cls, stack, backend)
+
+
+def check_resume(folder):
+    runs = [(model, fastopt.AdamW(model.parameters(), **OPTIONS, **WHOLE)) for model in (fsdp(), fsdp())]
+    fit(*runs[0], range(2))
+    dcp.save(dict(zip("mo", get_state_dict(*runs[0]))), checkpoint_id=folder)
+    dcp.load(state := dict(zip("mo", get_state_dict(*runs[1]))), checkpoint_id=folder)
+    set_state_dict(*runs[1], model_state_dict=state["m"], optim_state_dict=state["o"])
+    results = []
+    for model, optimizer in runs:
+        fit(model, optimizer, range(2, 4))
+        with optimizer.using_ema_weights():
+            results.append(weights(model))
+    assert_same(*results)
+
+
+def test_the_average_resumes_from_a_distributed_checkpoint(ranks, tmp_path):
+    ranks(2, check_resume, tmp_path)
+
+
+def check_flat_parameters():
+    single = network()
+    expected = fit(single, fastopt.AdamW(single.parameters(), **OPTIONS, **WHOLE), range(4), whole)
+    for original in (False, True):
+        model = FullyShardedDataParallel(network(), device_id=DEVICE, use_orig_params=original)
+        for options in ({"max_grad_norm": 1.0}, {"skip_nonfinite": True}):
+            with pytest.raises(RuntimeError, match="as clip_group="):
+                fastopt.AdamW(model.parameters(), **options).step()
+        fit_with_a_bad_step(model, fastopt.AdamW(model.parameters(), **OPTIONS, **WHOLE, clip_group=dist.group.WORLD))
+        with FullyShardedDataParallel.summon_full_params(model):
+            assert_close(weights(model), expected, 2e-6)
+    optimizer = fastopt.RAdam(parameters(), max_grad_norm=1.0)
+    optimizer.param_groups[0]["params"] = [torch.zeros(9, requires_grad=True)]
+    with pytest.raises(RuntimeError, match="as clip_group="):
+        optimizer.step()
+
+
+def test_flat_parameters_need_a_clip_group(ranks):
+    ranks(2, check_flat_parameters)
