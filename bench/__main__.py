@@ -20,7 +20,7 @@ import fastopt
 from bench import digests, first_step, publish, report, standin, targets, timing, workloads
 from fastopt.core import backends
 
-SUITES = ["step", "host", "8-bit", "size", "merge", "sparse", "tasks", "curvature", "training", "memory"]
+SUITES = ["whole", "step", "host", "8-bit", "size", "merge", "sparse", "tasks", "curvature", "training", "memory"]
 GPU_SECONDS = 420
 PACKAGES = (
     "torch",

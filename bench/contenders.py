@@ -15,6 +15,7 @@ from bench import models
 from fastopt.first_order import registry
 
 KERNELS, REFERENCE, YARDSTICK = "fastopt kernels", "fastopt reference", "torch.optim fused"
+FUSED_FALLBACK, SEPARATE_CALLS = "fastopt without kernels", "PyTorch's separate calls"
 REPLAYED = ", graph replay"
 ITS_PYTHON = ", Python only"
 LEFT_OUT = "left out, as the run's time was up"
@@ -28,6 +29,10 @@ BYTES_PER_ELEMENT = {  # at float32 and at bf16 with its remainder; RangerLars's
 SMALLER = {  # each format's options, and its bytes moved for a bf16 element
     "8-bit": ({"moments": "8bit"}, {"AdamW": 14.5, "LAMB": 22.75, "RAdam": 14.5, "RangerLars": 22.35}),
     "8-bit, stochastic": ({"moments": "8bit", "compensate": "stochastic"}, {"AdamW": 10.5, "LAMB": 16.75}),
+}
+WHOLE_STEPS = {  # the options of each, and its bytes moved for a float32 element
+    "AdamW, clipped": ({"max_grad_norm": 1.0}, 32),
+    "AdamW, clipped and averaged": ({"max_grad_norm": 1.0, "ema_decay": 0.999}, 40),
 }
 SECOND_ORDER = "fastopt.SecondOrderOptimizer"
 STEP_KINDS = {"plain step": (False, False), "capturing step": (True, False), "inverting step": (True, True)}

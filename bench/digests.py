@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from bench.contenders import KERNELS, REFERENCE, REPLAYED, YARDSTICK
+from bench.contenders import FUSED_FALLBACK, KERNELS, REFERENCE, REPLAYED, YARDSTICK
 from bench.report import Results, figure, find, megabytes, on_gpu, share_of_bandwidth, table
 
 Record = dict[str, Any]
@@ -24,7 +24,7 @@ def _races(results: Results, records: list[Record]) -> list[dict[str, str]]:
     rows, unit = [], _unit(results)
     for (workload, algorithm), group in _grouped(records, "workload", "algorithm").items():
         named = {record["name"]: record for record in group}
-        ours = named[KERNELS] if "ms" in named.get(KERNELS, {}) else named.get(REFERENCE, {})
+        ours = named[KERNELS] if "ms" in named.get(KERNELS, {}) else named.get(FUSED_FALLBACK, named.get(REFERENCE, {}))
         peers = [
             each for name, each in named.items() if "fastopt" not in name and REPLAYED not in name and "ms" in each
         ]
@@ -57,6 +57,15 @@ def overview(results: Results) -> str:
 
 def steps(results: Results) -> str:
     return _table(_races(results, find(results, "step")))
+
+
+def whole_steps(results: Results) -> str:
+    rows = [
+        {"workload": record["workload"], "step": record["algorithm"], "how": record["name"]}
+        | {_unit(results): figure(record.get("ms")), "launches (count)": str(record.get("launches", ""))}
+        for record in find(results, "whole")
+    ]
+    return _table(rows)
 
 
 def merges(results: Results) -> str:

@@ -20,7 +20,7 @@ from bench import report, targets
 
 ROOT = Path(__file__).parent.parent
 TOTAL_SECONDS = 560
-SUITES = ["step", "host", "merge", "8-bit", "size"]  # those of the kernels, the most telling first
+SUITES = ["whole", "step", "host", "merge", "8-bit", "size"]  # those of the kernels, the most telling first
 GRACE_SECONDS = 10  # between interrupting a stage, which lets it write its results, and killing it
 
 

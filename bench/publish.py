@@ -14,6 +14,7 @@ _TABLES = {
     "machine": report.machine,
     "headline": digests.headline,
     "steps": digests.steps,
+    "whole steps": digests.whole_steps,
     "merges": digests.merges,
     "state sizes": digests.state_sizes,
     "host times": digests.host_times,

@@ -6,13 +6,16 @@ from typing import NamedTuple
 
 from bench.contenders import (
     ALGORITHMS,
+    FUSED_FALLBACK,
     ITS_PYTHON,
     KERNELS,
     ONE_GROUP,
     REFERENCE,
     REPLAYED,
     SECOND_ORDER,
+    SEPARATE_CALLS,
     STEP_KINDS,
+    WHOLE_STEPS,
     YARDSTICK,
 )
 from bench.report import Results, find, on_gpu, table
@@ -48,6 +51,9 @@ def _on_the_host(results: Results) -> Iterator[Target]:
         times = [_ms(results, "host", workload, name, KERNELS) for name in ALGORITHMS]
         ratio = _ratio(max(filter(None, times), default=None), _ms(results, "host", workload, "AdamW", YARDSTICK))
         yield Target(f"The slowest class's host time over that whole call; {workload}", ratio, 1)
+    for step in WHOLE_STEPS:
+        times = [_ms(results, "whole", "161 tensors of one element", step, name) for name in (KERNELS, SEPARATE_CALLS)]
+        yield Target(f"Host time over {SEPARATE_CALLS}'; {step}", _ratio(*times), 0.5)
     merging = (_ms(results, "host", "161 tensors, 4 tasks", "GradVac", name) for name in (KERNELS, "TorchJD"))
     yield Target("Host time of `merge()` over TorchJD's; 161 tensors, 4 tasks", _ratio(*merging), 0.75)
 
@@ -56,6 +62,9 @@ def _on_a_cpu(results: Results) -> Iterator[Target]:
     def step(algorithm: str, *names: str) -> float | None:
         return _ms(results, "step", "ResNet-50, float32", algorithm, *names or [REFERENCE])
 
+    for model, bound in (("ResNet-50", 1.15), ("GPT-2", 1.15), ("LoRA", 1.3)):
+        times = [_ms(results, "step", f"{model}, float32", "AdamW", name) for name in (FUSED_FALLBACK, YARDSTICK)]
+        yield Target(f"CPU step of AdamW over PyTorch's fused one; {model}", _ratio(*times), bound)
     timm, torch = step("LAMB", "timm foreach", "timm loop"), step("RAdam", "torch.optim foreach", "torch.optim loop")
     yield Target("CPU step of LAMB over timm's faster path; ResNet-50", _ratio(step("LAMB"), timm), 0.85)
     yield Target("CPU step of RAdam over `torch.optim`'s faster path; ResNet-50", _ratio(step("RAdam"), torch), 0.85)
@@ -106,6 +115,9 @@ def _on_a_gpu(results: Results) -> Iterator[Target]:
     for suffix in ("", REPLAYED):
         ratio = speed_up("AdamW", KERNELS + suffix, YARDSTICK + suffix)
         yield Target(f"AdamW's speed over PyTorch's fused one{suffix}; GPT-2, float32", ratio, 1, False)
+        for step, bound in zip(WHOLE_STEPS, (1.2, 1.25)):
+            times = [_ms(results, "whole", "GPT-2, float32", step, name + suffix) for name in (SEPARATE_CALLS, KERNELS)]
+            yield Target(f"Speed over {SEPARATE_CALLS}'{suffix}; {step}", _ratio(*times), bound, False)
     yield Target("LAMB's speed over apex's; GPT-2, float32", speed_up("LAMB", KERNELS, "apex"), 1.2, False)
     names = {record["name"] for record in find(results, "step")}
     peers = [name for name in names if "fastopt" not in name and REPLAYED not in name]

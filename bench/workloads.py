@@ -16,6 +16,7 @@ from bench.contenders import (
     A_GROUP_EACH,
     ALGORITHMS,
     BYTES_PER_ELEMENT,
+    FUSED_FALLBACK,
     ITS_PYTHON,
     KERNELS,
     ONE_GROUP,
@@ -35,6 +36,7 @@ from bench.contenders import (
 )
 from bench.merges import merges, merging, sparse_merges, task_gradients, task_memory, torchjd
 from bench.training import small_network_steps, training_memory, training_steps
+from bench.whole_step import whole_steps
 
 OVERVIEW = "overview"  # a workload or a few from each of three suites
 
@@ -167,6 +169,8 @@ def steps(device: torch.device, sizes: dict[str, models.Shapes], dtypes: list[to
                 )
                 contenders.append(Contender(algorithm, KERNELS + REPLAYED, build, bytes_moved=moved, visible=False))
             contenders.append(reference(algorithm, _ours(algorithm, REFERENCE), device))
+            if algorithm == "AdamW" and not on_gpu:
+                contenders.append(Contender(algorithm, FUSED_FALLBACK, stepping(ALGORITHMS[algorithm])))
             contenders += _peers(algorithm, on_gpu)
         name, slow = f"{model}, {str(dtype).removeprefix('torch.')}", model == "GPT-2" and not on_gpu
         burst = 10 if on_gpu else 1 if slow else 5  # five steps hold one of Lookahead's
@@ -292,6 +296,7 @@ def select(device: torch.device, suites: list[str], quick: bool) -> list[Workloa
     sizes = {name: [(40, 30), (7,)] if quick else shapes() for name, shapes in models.MODELS.items()}
     resnet, small_network = sizes["ResNet-50"], (2, 4) if quick else (16, 32)
     dtypes = [torch.float32, torch.bfloat16] if device.type == "cuda" else [torch.float32]
+    large = "GPT-2" if device.type == "cuda" else "ResNet-50"
     available = {
         OVERVIEW: itertools.chain(
             steps(device, {"ResNet-50": resnet}, [torch.float32]),
@@ -299,6 +304,7 @@ def select(device: torch.device, suites: list[str], quick: bool) -> list[Workloa
             small_network_steps(device, *small_network),
         ),
         "step": itertools.chain(steps(device, sizes, dtypes), steps_that_build_slowly(device, sizes["GPT-2"])),
+        "whole": whole_steps(device, large, sizes[large]),
         "host": host_times(device, (161,) if quick else (16, 161, 1610)),
         "8-bit": small_states(device, *_model_for_8_bits(device, quick)),
         "size": model_sizes(device, resnet),
