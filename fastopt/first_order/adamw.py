@@ -79,18 +79,8 @@ class AdamW(FirstOrderOptimizer):
             "fused": fused,
             "decoupled_weight_decay": True,
         }
-        super().__init__(
-            params,
-            defaults,
-            backend,
-            compensate,
-            fused_amp,
-            moments,
-            max_grad_norm=max_grad_norm,
-            skip_nonfinite=skip_nonfinite,
-            clip_group=clip_group,
-            ema_decay=ema_decay,
-        )
+        clipping = {"max_grad_norm": max_grad_norm, "skip_nonfinite": skip_nonfinite, "clip_group": clip_group}
+        super().__init__(params, defaults, backend, compensate, fused_amp, moments, ema_decay=ema_decay, **clipping)
 
     def _read_group(self, group: Group, saved: Group, has_state: bool) -> Group:
         loaded = super()._read_group(group, saved, has_state)

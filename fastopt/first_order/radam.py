@@ -73,15 +73,5 @@ class RAdam(FirstOrderOptimizer):
             "decoupled_weight_decay": decoupled_weight_decay,
             "differentiable": differentiable,
         }
-        super().__init__(
-            params,
-            defaults,
-            backend,
-            compensate,
-            fused_amp,
-            moments,
-            max_grad_norm=max_grad_norm,
-            skip_nonfinite=skip_nonfinite,
-            clip_group=clip_group,
-            ema_decay=ema_decay,
-        )
+        clipping = {"max_grad_norm": max_grad_norm, "skip_nonfinite": skip_nonfinite, "clip_group": clip_group}
+        super().__init__(params, defaults, backend, compensate, fused_amp, moments, ema_decay=ema_decay, **clipping)

@@ -66,18 +66,8 @@ class RangerLars(FirstOrderOptimizer):
         moments: str = "float32",
     ) -> None:
         defaults = {"lr": lr, "alpha": alpha, "k": k, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(
-            params,
-            defaults,
-            backend,
-            compensate,
-            fused_amp,
-            moments,
-            max_grad_norm=max_grad_norm,
-            skip_nonfinite=skip_nonfinite,
-            clip_group=clip_group,
-            ema_decay=ema_decay,
-        )
+        clipping = {"max_grad_norm": max_grad_norm, "skip_nonfinite": skip_nonfinite, "clip_group": clip_group}
+        super().__init__(params, defaults, backend, compensate, fused_amp, moments, ema_decay=ema_decay, **clipping)
 
     def using_slow_weights(self) -> AbstractContextManager[None]:
         """Put Lookahead's slow weights into the model for the length of a `with` block, to validate or save them.
