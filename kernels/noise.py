@@ -3,6 +3,9 @@
 import triton.language as tl
 
 from fastopt.kernels.runtime import inline
+from fastopt.reference.noise import LARGEST_SEED, SEED_STRIDE
+
+_LARGEST_SEED, _SEED_STRIDE = tl.constexpr(LARGEST_SEED), tl.constexpr(SEED_STRIDE)
 
 
 @inline
@@ -12,6 +15,16 @@ def mix(x: tl.tensor) -> tl.tensor:
     for _ in tl.static_range(2):
         x = ((x >> 16) ^ x) * 0x45D9F3B & 0xFFFFFFFF
     return (x >> 16) ^ x
+
+
+@inline
+def own_seed(address: tl.tensor, step: tl.tensor, is_stepped: tl.tensor) -> tl.tensor:
+    """A stochastic weight's, which moves on at step 1. Any other has 0."""
+    pointer, mask = address.to(tl.pointer_type(tl.int64)), tl.where(address != 0, is_stepped, False)
+    seed = tl.load(pointer, mask, 0)
+    seed = tl.where(tl.where(step == 1, mask, False), (seed + _SEED_STRIDE) & _LARGEST_SEED, seed)
+    tl.store(pointer, seed, mask)
+    return seed
 
 
 @inline

@@ -64,7 +64,8 @@ def prepare_scalars(
     is_stepped = tl.where(skip, False, exists & (access.column(row, "grad", LAYOUT) != 0))
     state, seed = _scalar_state(table, row, is_stepped, LAYOUT, True), tensor * 0
     if LAYOUT.has_noise:
-        place = access.column(row, "place", LAYOUT) + access.scalar_at(access.column(row, "seed", LAYOUT), tl.int64, 0)
+        own_seed = noise.own_seed(access.column(row, "seed", LAYOUT), state.step, is_stepped)
+        place = access.column(row, "place", LAYOUT) + own_seed
         seed = noise.seed_of(state.step, place, access.column(row, "first_index", LAYOUT))
     ema_share = tl.full([LANES], 0.0, tl.float64)
     if LAYOUT.has_average:

@@ -16,10 +16,10 @@ from fastopt.core.declarations import Algorithm, Scalar, scalar_dtype, working_d
 from fastopt.core.stages import OverAllTensors, OverShards, Stages, Step
 from fastopt.reference import pieces
 from fastopt.reference.average import AVERAGE, update_average
-from fastopt.reference.noise import Noise
+from fastopt.reference.noise import LARGEST_SEED, SEED_STRIDE, Noise
 from fastopt.reference.norms import squared_norm
 from fastopt.reference.precision import read_weight, round_stochastically, with_true_zeros, write_weight
-from fastopt.reference.scalars import assign_if, number
+from fastopt.reference.scalars import assign_if, cond, number
 from fastopt.reference.state import WorkingState
 
 
@@ -31,6 +31,10 @@ def take_step(batch: Batch, algorithm: Algorithm, step: Step) -> Stages:
     for counter, advances in zip(step.counters, step.advances):
         if advances:
             counter.add_(~skip if isinstance(skip, Tensor) else not skip)
+
+    for place, row in rows.items() if batch.seeds else ():
+        count = row["step"] + 1 if "step" in row else counts[batch.groups[place]]
+        _restart_seed(batch.seeds[place], count, skip)
 
     updates = [
         _Update(algorithm, batch, place, row, configs[batch.groups[place]], counts[batch.groups[place]], factor, skip)
@@ -47,6 +51,11 @@ def take_step(batch: Batch, algorithm: Algorithm, step: Step) -> Stages:
         updates = list(wanted)
         for update, squares in zip(updates, sums.split(list(map(len, wanted.values())))):
             update.known.append(squares)
+
+
+def _restart_seed(seed: Tensor, count: Any, skip: Tensor | bool) -> None:
+    moved = cond(count == 1, lambda: (seed + SEED_STRIDE) & LARGEST_SEED, lambda: seed)
+    seed.copy_(cond(skip, lambda: seed, lambda: moved))
 
 
 def _scaling_and_clipping(

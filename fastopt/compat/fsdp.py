@@ -1,6 +1,8 @@
 """The marks and flags of FSDP1 and FSDP2."""
 
+import gc
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,6 +26,13 @@ def parameters(module: Any) -> list[tuple[Tensor, Tensor | None]]:
     """Each sharded parameter, which gets the gradient, with the gathered one that is the graph's leaf."""
     every = (each for group in _groups(module) for each in group.fsdp_params)
     return [(each.sharded_param, getattr(each, "_unsharded_param", None)) for each in every]
+
+
+def modules_holding(params: Iterable[Tensor]) -> list[Any]:
+    """FSDP2's, from the heap. A parameter does not know its module."""
+    wanted = set(map(id, params))
+    modules = (each for each in gc.get_objects() if issubclass(type(each), nn.Module) and is_fully_sharded(each))
+    return [module for module in modules if any(id(sharded) in wanted for sharded, _ in parameters(module))]
 
 
 def _groups(module: Any) -> list[Any]:

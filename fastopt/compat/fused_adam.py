@@ -1,6 +1,7 @@
 """PyTorch's fused Adam, which makes one pass over memory. It pairs elements by their addresses."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -19,8 +20,10 @@ def subtract_direction(
     fused_adam(*lists, lr=lr, beta1=beta1, beta2=beta2, weight_decay=0.0, eps=eps, amsgrad=False, maximize=False)
 
 
-def runs_on(device: torch.device) -> bool:
-    return device.type == "meta" or device.type in _get_fused_kernels_supported_devices()
+def runs_on(device: torch.device, rates: Iterable[Tensor | float]) -> bool:
+    if device.type == "meta":
+        return not any(isinstance(lr, Tensor) for lr in rates)
+    return device.type in _get_fused_kernels_supported_devices()
 
 
 def step(*lists: list[Tensor], lr: Tensor | float, decoupled_weight_decay: bool, **settings: Any) -> None:

@@ -87,7 +87,7 @@ class Batch:
         self.moved: list[tuple[str, int]] = []  # the columns and places where they changed at this step
         self.misplaced: set[tuple[str, int]] = set()  # operands that do not pair with their weight by address
         self.obstacle = ""  # what keeps the kernels from its GPU, if the user has not been told
-        self.has_gaps = not all(is_dense(sharding.local(param)) for param in self.params)
+        self.with_gaps = [place for place, param in enumerate(self.params) if not is_dense(sharding.local(param))]
         self.table: Any = None  # the kernels' own
 
         self.arrays = ["weight", *(slot.key for slot in self.slots if slot.shape != ())]  # the columns that may move

@@ -73,7 +73,11 @@ def flags_of(config: type) -> Callable[[Any], Any]:
 
 def with_rates_on(device: torch.device, configs: list[Any]) -> list[Any]:
     """The configs with each tensor learning rate where this device can read it without a host synchronisation."""
-    return [c if type(c.lr) is float else c._replace(lr=_rate_on(device, c.lr)) for c in configs]
+    tensors = {id(c.lr): c.lr for c in configs if type(c.lr) is not float}
+    if not tensors:
+        return configs
+    moved = {key: _rate_on(device, lr) for key, lr in tensors.items()}  # groups that share one go on sharing it
+    return [c if type(c.lr) is float else c._replace(lr=moved[id(c.lr)]) for c in configs]
 
 
 def _rate_on(device: torch.device, lr: Tensor) -> Tensor | float:

@@ -156,7 +156,8 @@ class Optimizer(WorksThroughProxies, LeanStep):
         if self._needs_whole_tensors and self._has_flat_buffers():
             raise RuntimeError(
                 f"{self._name} needs whole tensors, but its parameters have been replaced by flat buffers, as "
-                "DeepSpeed's ZeRO and its own 16-bit modes do. Use DDP, or else fastopt.AdamW or fastopt.RAdam."
+                "DeepSpeed's ZeRO and its own 16-bit modes do. Use DDP, or else fastopt.AdamW or fastopt.RAdam. If "
+                "they are new parameters, build a new optimizer."
             )
 
     # Steps
@@ -317,7 +318,7 @@ class Optimizer(WorksThroughProxies, LeanStep):
                 saving.mark_second_moments(self.state.get(param) or {}, is_blank)
             state_dict = self._own_state_dict(self._listed_state_dict())
             if is_for_a_tool or self._is_sharded():
-                state_dict = self._portable(state_dict)
+                state_dict = saving.portable(state_dict)
             if is_blank and not is_for_a_tool and not is_being_prepared:  # `dcp.load` fills its own in place
                 state_dict = map_tensors(lambda tensor: tensor.detach().clone(), state_dict)
         return with_plain_groups(state_dict)
@@ -346,13 +347,6 @@ class Optimizer(WorksThroughProxies, LeanStep):
 
     def _is_sharded(self) -> bool:
         return any(sharding.is_sharded_type(param) or fsdp.is_flattened(param) for param in self._listing()[0])
-
-    def _portable(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        """In the form that `torch.distributed`'s tools can gather, scatter and fill in."""
-        for key in (key for group in state_dict.get("param_groups", ()) for key in group["params"]):
-            if key in state_dict["state"]:
-                state_dict["state"][key] = saving.with_float32_remainder(state_dict["state"][key])
-        return state_dict
 
     def _fill_state(self) -> None:
         self._follow_swapped_parameters()

@@ -30,13 +30,16 @@ def differs(value: Any, initial: float = 0.0) -> bool:
     return value is not None and value != initial
 
 
-def with_float32_remainder(state: dict[str, Any]) -> dict[str, Any]:
+def portable(state_dict: dict[str, Any]) -> dict[str, Any]:
     """Neither NCCL nor gloo carries int16, and FSDP1 wants one dtype for all of a parameter's arrays.
 
-    The values stay the same, since `dcp.load` converts those of an int16 file.
+    A remainder's values stay the same, since `dcp.load` converts those of an int16 file.
     """
-    remainder = state.get(REMAINDER.key)
-    return state | {REMAINDER.key: remainder.float()} if isinstance(remainder, Tensor) else state
+    states = state_dict.get("state", {})
+    for key, state in states.items():
+        if isinstance(state, dict) and isinstance(remainder := state.get(REMAINDER.key), Tensor):
+            states[key] = state | {REMAINDER.key: remainder.float()}
+    return state_dict
 
 
 def mark_second_moments(state: Mapping[str, Any], is_blank: bool) -> None:

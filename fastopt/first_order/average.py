@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from itertools import repeat
 from typing import Any
 
-from fastopt.core import checks
+from fastopt.core import checkpoint, checks
 from fastopt.core.declarations import Slot
 from fastopt.core.optimizer import Group
 from fastopt.first_order.weights import OtherWeights, WithWeightAccess
@@ -49,6 +49,17 @@ class WithAverage(WithWeightAccess):
 
     def _slots_of_the_average(self, group: Group) -> tuple[Slot, ...]:
         return () if group.get("ema_decay") is None else (AVERAGE, AVERAGE_STARTED)
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        checkpoint.check_groups(self._name, self.param_groups, state_dict)
+        for group in state_dict["param_groups"]:
+            states = filter(None, map(state_dict["state"].get, group["params"]))
+            if group.get("ema_decay") is not None and any(AVERAGE.key not in state for state in states):
+                self._notices.say(
+                    "This checkpoint has an ema_decay but no average, which therefore starts afresh. "
+                    "torch.distributed.checkpoint loads one only into a group that has an ema_decay already."
+                )
+        super()._load(state_dict)
 
     def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
         return _AVERAGE.with_flag(super()._upgraded(state))

@@ -9,7 +9,7 @@ import torch
 from fastopt.compat import callers
 from fastopt.compat.dynamo import never_compiled
 from fastopt.compat.grad_scaler import leave_scaling_to, scale_and_overflow
-from fastopt.core import checks, config, driver
+from fastopt.core import checks, config, driver, saving
 from fastopt.core.batch import Operands, Signature
 from fastopt.core.declarations import Slot
 from fastopt.core.optimizer import Group
@@ -119,10 +119,22 @@ class FirstOrderOptimizer(WithAverage, WithClipping, WithFormats):
         with torch.set_grad_enabled(False), self._planned(operands, switches, moments, needs_the_norm) as plan:
             if cuda.is_in_a_capture():
                 self._refuse_a_partial_capture(plan)
-            elif self._seeds.are_due:
-                self._seeds.draw(plan)
+            seeded = self._seeds.draw(plan) if self._seeds.are_due and not cuda.is_in_a_capture() else []
             clipping = self._clipping(plan) if needs_the_norm else None
             shortcut = self._shortcut if self.backend == "auto" else None
             step = Step(configs, [], [], *scale_and_overflow(self), clipping, {}, ema_decays, shortcut)
             driver.rehearse(plan, self._algorithm, step, self.backend)
             driver.run(plan, self._algorithm, step, self._sum_over_all)
+            if seeded and not _was_skipped(step):
+                self._seeds.settle(seeded)
+
+
+def _was_skipped(step: Step) -> bool:
+    """This waits for the device, if the step could have been skipped."""
+    if (
+        step.clipping is not None
+        and step.clipping.skip_nonfinite
+        and saving.differs(~step.clipping.grad_norm.isfinite())
+    ):
+        return True
+    return saving.differs(step.found_inf)

@@ -34,9 +34,13 @@ class WithClipping(Optimizer):
     _is_a_partition: bool  # one of ZeroRedundancyOptimizer's
 
     def _set_up_clipping(self, max_grad_norm: float | None, skip_nonfinite: bool, clip_group: Any) -> None:
-        self.max_grad_norm, self.skip_nonfinite = max_grad_norm, checks.flag("skip_nonfinite", skip_nonfinite)
-        self._max_norm()
+        if max_grad_norm is not None or not hasattr(self, "max_grad_norm"):  # a subclass may have set its own
+            self.max_grad_norm: float | None = max_grad_norm
+        self.skip_nonfinite = checks.flag("skip_nonfinite", skip_nonfinite)
         self.grad_norm: Tensor | None = None
+        self._norm: Tensor | None = None  # the same, where the user cannot replace it
+        if max_grad_norm is not None:
+            self._max_norm()
         group = callers.zero_group() if clip_group is None else clip_group
         self._clip_group = None if group is None else sharding.GroupHandle(group)
 
@@ -60,16 +64,17 @@ class WithClipping(Optimizer):
         return any(map(fsdp.is_flattened, self._listing()[0])) or self._has_flat_buffers()
 
     def _clipping(self, plan: Plan) -> Clipping:
-        if self.grad_norm is None and self._clip_group is not None and not self._is_a_partition:  # ZeRO can be joined
+        if self._norm is None and self._clip_group is not None and not self._is_a_partition:  # ZeRO can be joined
             self._notices.of_uneven_inputs(ddp.on_the_heap())
         if not plan.batches:  # a rank without gradients must still join the sum
             plan.add_empty_batch(next((param.device for param in self._listing()[0]), torch.device("cpu")))
         first = plan.batches[0]
         dtype = torch.float64 if first.dtypes.get("weight") == torch.float64 else torch.float32
-        if self.grad_norm is None or (self.grad_norm.device, self.grad_norm.dtype) != (first.device, dtype):
+        if self._norm is None or (self._norm.device, self._norm.dtype) != (first.device, dtype):
             with torch.inference_mode(False):
-                self.grad_norm = torch.zeros((), dtype=dtype, device=first.device)
-        return Clipping(self._max_norm(), checks.flag("skip_nonfinite", self.skip_nonfinite), self.grad_norm)
+                self._norm = torch.zeros((), dtype=dtype, device=first.device)
+        self.grad_norm = self._norm
+        return Clipping(self._max_norm(), checks.flag("skip_nonfinite", self.skip_nonfinite), self._norm)
 
     def _sum_over_all(self, plan: Plan, values: dict[Batch, Tensor]) -> Tensor:
         total = plan.sum_over_all(values)

@@ -1,7 +1,6 @@
 """PyTorch's own fused step, for plain float32 AdamW on a device where the kernels cannot run."""
 
 import torch
-from torch import Tensor
 
 from fastopt.compat import fused_adam
 from fastopt.compat.tensors import add_each_
@@ -17,11 +16,19 @@ _ARRAYS = ("weight", "grad", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 def _can_take(batch: Batch, step: Step) -> bool:
     has_own_options = step.clipping is not None or step.grad_scale is not None or step.found_inf is not None
     is_plain = batch.signature.dtypes == _FLOAT32 and batch.signature.plain and _SLOTS.issuperset(batch.slots)
-    return is_plain and not has_own_options and not batch.has_gaps and fused_adam.runs_on(batch.device)
+    return is_plain and not has_own_options and fused_adam.runs_on(batch.device, (c.lr for c in step.configs))
 
 
 def _take_step(batch: Batch, step: Step) -> Stages:
-    columns = batch.columns | {"grad": _paired_by_address(batch)}
+    weights, grads = batch.columns["weight"], batch.columns["grad"]
+    # The fused step pairs elements by address, so these go through dense copies.
+    with_gaps = [place for place in batch.with_gaps if grads[place] is not None]
+    misplaced = [place for _, place in batch.misplaced if grads[place] is not None]
+    columns = batch.columns | {"weight": list(weights), "grad": list(grads)}
+    for name, places in (("weight", with_gaps), ("grad", misplaced)):
+        for place in places:
+            columns[name][place] = torch.empty_like(weights[place]).copy_(columns[name][place])
+
     by_config: dict[Config, list[int]] = {}
     for place in batch.having("grad", list(range(len(batch.params)))):
         by_config.setdefault(step.configs[batch.groups[place]], []).append(place)
@@ -30,15 +37,9 @@ def _take_step(batch: Batch, step: Step) -> Stages:
     for config, places in by_config.items():
         own = {name: [column[place] for place in places] for name, column in columns.items()}
         fused_adam.step(*(own.get(name, []) for name in _ARRAYS), own["step"], **config._asdict())
+    for place in with_gaps:
+        weights[place].copy_(columns["weight"][place])
     yield from ()  # it needs no sums
-
-
-def _paired_by_address(batch: Batch) -> list[Tensor]:
-    grads, weights = list(batch.columns["grad"]), batch.columns["weight"]
-    for _, place in batch.misplaced:
-        if grads[place] is not None:
-            grads[place] = torch.empty_like(weights[place]).copy_(grads[place])
-    return grads
 
 
 FUSED_ADAMW = Shortcut(_can_take, _take_step)

@@ -50,6 +50,8 @@ class _Lamb(FirstOrderOptimizer):
 
     @max_grad_norm.setter
     def max_grad_norm(self, max_norm: float | None) -> None:
+        if not hasattr(self, "defaults"):  # a subclass has set its own, and will pass the constructor one
+            return
         copies = [group for group in self.param_groups if group.get("max_grad_norm") == self.max_grad_norm]
         for settings in (self.defaults, *copies):
             settings["max_grad_norm"] = plain(max_norm)

@@ -1,4 +1,4 @@
-"""The seed of each stochastic weight's random bits, which is a checksum of the weight before its first step.
+"""The seed of each stochastic weight's random bits, which is a checksum of the weight and its first gradient.
 
 Without it, every new optimizer would draw the bits of the last one, and a weight that those did not move would never
 move. Seeds stay on the device, so that drawing one needs no wait, and a CUDA graph sees one that is loaded.
@@ -11,13 +11,12 @@ import torch
 from torch import Tensor
 
 from fastopt.compat import fsdp
-from fastopt.core import checkpoint, sharding
+from fastopt.core import sharding
 from fastopt.core.batch import Batch
 from fastopt.core.plan import Plan
 from fastopt.reference import pieces
+from fastopt.reference.noise import LARGEST_SEED
 
-KEY = "rounding_seeds"  # in a checkpoint's groups
-_LARGEST = 2**28 - 1  # in a float64, this stays below half of float32's last bit
 _CARRIERS = ("step", "weight_norm")  # LAMB counts its steps in the groups
 
 
@@ -27,9 +26,12 @@ class Seeds:
         self._settled: set[Tensor] = set()  # the parameters whose seeds have been drawn or loaded
         self.are_due = False
 
+    def is_settled(self, param: Tensor) -> bool:
+        return param in self._settled
+
     def number_of(self, param: Tensor) -> int:
-        seed = self._tensors.get(param)
-        return 0 if seed is None or seed.is_meta else int(seed)
+        """0 for one that will be drawn."""
+        return int(self._tensors[param]) if param in self._settled and not self._tensors[param].is_meta else 0
 
     def assign(self, param: Tensor, seed: int | None) -> None:
         """With None, the next step draws one."""
@@ -50,20 +52,21 @@ class Seeds:
             batch.seeds = list(map(self._tensor_of, batch.params)) if batch.signature.stochastic else []
         self.are_due = bool(self._tensors)
 
-    def draw(self, plan: Plan) -> None:
-        """For the plan's members that have none yet."""
-        due = {batch: places for batch in plan.batches if (places := self._unsettled_in(batch))}
-        sums = {batch: torch.stack([_sums(batch, place) for place in places]) for batch, places in due.items()}
+    def draw(self, plan: Plan) -> list[Tensor]:
+        """For the members that have none, and have a gradient. It returns those, to be settled if they are stepped."""
+        lacking = {batch: [p not in self._settled for p in batch.params] for batch in plan.batches if batch.seeds}
+        self.are_due = any(map(any, lacking.values()))
+        due = {b: [at for at in b.having("grad", list(range(len(own)))) if own[at]] for b, own in lacking.items()}
+        sums = {batch: torch.stack([_sums(batch, at) for at in places]) for batch, places in due.items() if places}
         sharded = {batch: own for batch, own in sums.items() if batch.mesh_sum is not None}
         for batch, totals in (sums | plan.sum_over_shards(sharded)).items():
-            checksums = (totals[:, 0] & 0x3FFF) << 14 | totals[:, 1] & 0x3FFF
-            for place, checksum in zip(due[batch], checksums):
+            checksums = (totals[:, 0] << 14 | totals[:, 1] & 0x3FFF) & LARGEST_SEED
+            for place, checksum in zip(due[batch], checksums.clamp(min=1)):
                 batch.seeds[place].copy_(checksum)
-                self._settled.add(batch.params[place])
-        self.are_due = False
+        return [batch.params[place] for batch, places in due.items() for place in places]
 
-    def _unsettled_in(self, batch: Batch) -> list[int]:
-        return [place for place, param in enumerate(batch.params) if batch.seeds and param not in self._settled]
+    def settle(self, params: list[Tensor]) -> None:
+        self._settled.update(params)
 
     def _tensor_of(self, param: Tensor) -> Tensor:
         if param not in self._tensors or self._tensors[param].device != param.device:
@@ -74,32 +77,21 @@ class Seeds:
 
 def _sums(batch: Batch, place: int) -> Tensor:
     """Of a shard's bits and their squares, which wrap around and so add up alike over any shards."""
-    bits = batch.columns["weight"][place].detach().view(torch.int16)
+    weight, grad = (batch.columns[name][place].detach() for name in ("weight", "grad"))
     sums = torch.zeros(2, dtype=torch.int64, device=batch.device)
     # FSDP1 saves one count for all pieces of a parameter, so their seeds must agree.
     if batch.counted[place] and not fsdp.is_flattened(batch.params[place]):
-        for span in pieces.spans(bits, None):
-            piece = bits[span.elements]
-            sums += torch.stack([piece.sum(dtype=torch.int16), (piece * piece).sum(dtype=torch.int16)])
+        for span in pieces.spans(weight, None):
+            mantissas = grad[span.elements].to(torch.bfloat16, copy=True).view(torch.int16) & 0x7F  # at any loss scale
+            bits = 257 * mantissas + weight[span.elements].view(torch.int16)
+            sums += torch.stack([bits.sum(dtype=torch.int16), (bits * bits).sum(dtype=torch.int16)])
     return sums
-
-
-# In checkpoints
-
-
-def taken_from(owner: str, saved: dict[str, Any]) -> list[int]:
-    """Those of a checkpoint's group, out of which it takes them. Older formats have none, which means 0."""
-    count = len(saved["params"])
-    seeds = saved.pop(KEY, [0] * count)
-    if checkpoint.difference(seeds, [0] * count, KEY) or max(seeds, default=0) > _LARGEST:
-        raise checkpoint.refuse(owner, f"a group's {KEY!r} is not a list of {count} integers from 0 to {_LARGEST}")
-    return list(seeds)
 
 
 def carrying(state: dict[str, Any], seed: int) -> dict[str, Any]:
     """The state with one scalar in float64, whose lowest bits are the seed. Cast to float32, that is itself again.
 
-    It is for the tools that would drop a new key, or miss it in an older file.
+    `dcp.load` would drop a key of its own, or miss it in an older file.
     """
     if (key := _carrier(state)) is None:
         return state
@@ -109,7 +101,7 @@ def carrying(state: dict[str, Any], seed: int) -> dict[str, Any]:
 def carried_by(state: Mapping[str, Any]) -> int:
     if (key := _carrier(state)) is None or state[key].dtype != torch.float64 or state[key].is_meta:
         return 0
-    return int(sharding.local(state[key]).view(torch.int64)) & _LARGEST
+    return int(sharding.local(state[key]).view(torch.int64)) & LARGEST_SEED
 
 
 def _carrier(state: Mapping[str, Any]) -> str | None:

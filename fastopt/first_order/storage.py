@@ -17,7 +17,6 @@ from fastopt.first_order import conversion, savings, seeds
 class WithFormats(Optimizer):
     _algorithm: ClassVar[Algorithm]
     _compensations = (True, False, formats.STOCHASTIC)
-    _is_a_partition: bool  # one of ZeroRedundancyOptimizer's
 
     def _set_up_formats(self, moments: str) -> None:
         self.moments, self._seeds = moments, seeds.Seeds()
@@ -47,48 +46,38 @@ class WithFormats(Optimizer):
 
     def _fit(self, param: Tensor, state: dict[str, Any], slots: Sequence[Slot], taken: set[int]) -> dict[str, Any]:
         # ZeRO loads by assigning to `state`, so a seed that a scalar carries may first be met here.
-        if self._is_stochastic(param) and (not state or seeds.carried_by(state)):
-            self._seeds.assign(param, seeds.carried_by(state) or None)
+        if self._is_stochastic(param) and (not state or not self._seeds.is_settled(param) or seeds.carried_by(state)):
+            self._take_seed(param, state, slots)
         return super()._fit(param, conversion.converted(param, state, self._algorithm.slots, slots), slots, taken)
 
     def _hand_over(self, old: Tensor, new: Tensor) -> None:
         super()._hand_over(old, new)
         self._seeds.hand_over(old, new)
 
+    def _take_seed(self, param: Tensor, state: dict[str, Any], slots: Sequence[Slot]) -> None:
+        """A run that is under way without one, as from an older checkpoint, goes on with 0."""
+        seed = seeds.carried_by(state)
+        self._seeds.assign(param, seed if seed or saving.shows_steps(state, slots) else None)
+
     # Checkpoints
 
-    def _is_sharded(self) -> bool:
-        return self._is_a_partition or super()._is_sharded()
-
-    def _has_used_its_seed(self, param: Tensor, group: Group) -> bool:
-        return self._is_stochastic(param) and saving.shows_steps(
-            self.state.get(param, {}), self._all_slots(param, group)
-        )
-
     def _own_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        for group, saved in zip(self.param_groups, state_dict.get("param_groups", ())):
-            own = [self._seeds.number_of(p) if self._has_used_its_seed(p, group) else 0 for p in group["params"]]
-            if any(own):
-                saved[seeds.KEY] = own
-        return state_dict
-
-    def _portable(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         states = state_dict.get("state", {})
         for group, saved in zip(self.param_groups, state_dict.get("param_groups", ())):
-            for param, key, seed in zip(group["params"], saved["params"], seeds.taken_from(self._name, saved)):
-                if self._is_stochastic(param) and key in states:
+            for param, key in zip(group["params"], saved["params"]):
+                if not self._is_stochastic(param) or key not in states:
+                    continue
+                # One that has not stepped makes room too, for `dcp.load` to fill in.
+                if (seed := self._seeds.number_of(param)) or not saving.shows_steps(states[key], self._slots(group)):
                     states[key] = seeds.carrying(states[key], seed)
-        return super()._portable(state_dict)
+        return state_dict
 
     def _load(self, state_dict: dict[str, Any]) -> None:
-        checkpoint.check_groups(self._name, self.param_groups, state_dict)
-        groups = [dict(group) for group in state_dict["param_groups"]]
-        listed = [seed for group in groups for seed in seeds.taken_from(self._name, group)]
-        super()._load(state_dict | {"param_groups": groups})
+        super()._load(state_dict)
         saved_states = checkpoint.saved_states(self.param_groups, state_dict)
-        for (param, saved), seed, index in zip(saved_states, listed, self._listing()[1]):
-            is_used = self._has_used_its_seed(param, self.param_groups[index])
-            self._seeds.assign(param, (seed or seeds.carried_by(saved)) if is_used else None)
+        for (param, saved), group in zip(saved_states, self._listing()[1]):
+            if self._is_stochastic(param):
+                self._take_seed(param, saved, self._all_slots(param, self.param_groups[group]))
 
     # Plans
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fastopt.compat import fsdp
 from fastopt.compat.dynamo import never_compiled
 from fastopt.core import sharding
 from fastopt.core.declarations import Slot
@@ -26,7 +27,7 @@ class OtherWeights(NamedTuple):
     started: Slot
 
     def with_flag(self, state: dict[str, Any]) -> dict[str, Any]:
-        """Weights that have been assigned count as started, and missing ones do not."""
+        """Weights that come without their flag count as started, and missing ones do not."""
         if state.get(self.weights.key) is not None:
             return {self.started.key: True} | state
         return {key: value for key, value in state.items() if key != self.started.key}
@@ -109,14 +110,20 @@ class WithWeightAccess(Optimizer):
         self._refuse_a_partition(others.method)
         self._follow_swapped_parameters()
         states = {param: self.state.get(param, {}) for param in self._listing()[0]}
+        if any(map(fsdp.is_flattened, states)):
+            raise RuntimeError(
+                f"FSDP1 may keep gathered weights that {others.method}() cannot reach, and would train on them. Use "
+                f"FSDP2, or read {others.weights.key!r} from the optimizer's checkpoint."
+            )
         kept = {p: p.detach().clone() for p, state in states.items() if state.get(others.weights.key) is not None}
+        sharded = fsdp.modules_holding(kept) if any(map(sharding.is_sharded_type, kept)) else []
         self._substitutions.append(others)
         try:
-            _assign((param, others.of(param, states[param], weight)) for param, weight in kept.items())
+            _assign(((param, others.of(param, states[param], weight)) for param, weight in kept.items()), sharded)
             yield
         finally:
             self._substitutions.pop()
-            _assign(kept.items())
+            _assign(kept.items(), sharded)
 
     def _load(self, state_dict: dict[str, Any]) -> None:
         self._refuse_with_other_weights("load_state_dict")
@@ -146,7 +153,9 @@ def _apart_from(model: nn.Module, exported: dict[str, Any]) -> dict[str, Any]:
     return exported
 
 
-def _assign(weights: Iterable[tuple[Tensor, Tensor]]) -> None:
+def _assign(weights: Iterable[tuple[Tensor, Tensor]], sharded_modules: list[Any]) -> None:
+    for module in sharded_modules:
+        module.reshard()  # or it would go on with the weights that its last forward pass gathered
     with torch.no_grad():
         for param, weight in weights:
             param.copy_(weight)

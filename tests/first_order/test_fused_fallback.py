@@ -40,7 +40,6 @@ def test_it_has_the_bits_of_pytorchs_fused_step(options):
 
 
 @pytest.mark.parametrize("layout", ["channels_last", "transposed gradient", "expanded gradient", "weight with gaps"])
-@pytest.mark.filterwarnings("ignore:fastopt is using")
 def test_elements_pair_by_index_and_gradients_are_not_marked_as_written(layout):
     (weight,) = parameters([(4, 6, 3, 3)])
     if layout == "channels_last":
@@ -54,7 +53,7 @@ def test_elements_pair_by_index_and_gradients_are_not_marked_as_written(layout):
         twin.grad = twin.grad[:1].expand_as(twin) if layout == "expanded gradient" else twin.grad
         weight.grad = twin.grad.mT.contiguous().mT if layout == "transposed gradient" else twin.grad.detach()
         version = weight.grad._version
-        assert takes_the_fused_step(optimizer) == (layout != "weight with gaps")
+        assert takes_the_fused_step(optimizer)
         assert weight.grad._version == version
         reference.step()
     assert_close(weight, twin)
@@ -69,6 +68,12 @@ def test_a_step_is_a_few_operations(model):
     optimizer.step()
     cost = count(optimizer.step)
     assert cost.launches <= 3 and cost.reads == 0
+
+
+def test_groups_that_share_a_tensor_rate_share_a_call():
+    params = parameters([(3,)] * 8)
+    train(optimizer := fastopt.AdamW([{"params": [p]} for p in params], torch.tensor(0.1, device=DEVICE)), params, 1)
+    assert count(optimizer.step).operations.count("_fused_adamw_") == 1
 
 
 @pytest.mark.filterwarnings("ignore:fastopt is using")

@@ -16,6 +16,7 @@ from tests.support import (
     clones,
     each,
     parameters,
+    randn,
     through_disk,
     train,
 )
@@ -87,7 +88,7 @@ def test_a_run_resumes_exactly_and_float32_weights_are_left_alone(cls, backend):
 
 
 @HALVES
-@pytest.mark.parametrize("anew", ["optimizer", "model too", "blank checkpoint", "cleared state"])
+@pytest.mark.parametrize("anew", ["optimizer", "model too", "blank checkpoint", "cleared state", "zeroed state"])
 def test_every_weight_follows_the_float32_run_when_the_count_keeps_starting_again(dtype, anew, backend):
     """Half the gradients point each way, so that a plain sum of the weights would often stay the same."""
     rounds, spacing = 10 if backend == "triton" and INTERPRETED else 60, torch.finfo(dtype).eps
@@ -100,6 +101,8 @@ def test_every_weight_follows_the_float32_run_when_the_count_keeps_starting_agai
             optimizer.load_state_dict(blank)
         elif anew == "cleared state":
             optimizer.state.clear()
+        elif anew == "zeroed state":
+            torch._foreach_zero_(list(optimizer.state[param].values()))
         else:
             optimizer = constant_steps([param], spacing / 32, backend)
         param.grad = signs
@@ -110,38 +113,53 @@ def test_every_weight_follows_the_float32_run_when_the_count_keeps_starting_agai
     assert moved.std().item() == pytest.approx((draws / 32 * 31 / 32) ** 0.5, rel=0.08)
 
 
+def test_so_does_a_small_tensor_that_most_rounds_leave_as_it_was():
+    param = nn.Parameter(torch.full((8,), 1.5, dtype=torch.bfloat16, device=DEVICE))
+    for step in range(800):
+        param.grad = 2 + randn(8, seed=step, dtype=torch.bfloat16).tanh()
+        constant_steps([param], 2**-7 / 32, "reference").step()
+    assert ((1.5 - param.detach().double()) / 2**-7).mean().item() == pytest.approx(25, abs=6)
+
+
+def stochastic_run(cls, start="stochastic"):
+    model = nn.ParameterList(parameters([(300,), (200,)], torch.bfloat16))
+    train(optimizer := cls(model, lr=0.01, compensate=start), model, 2)
+    optimizer.compensate = "stochastic"
+    return model, optimizer
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-@pytest.mark.parametrize("way", ["a file", "distributed files", "a copy", "a swap"])
+@pytest.mark.parametrize("way", ["a file", "get_state_dict", "distributed files", "a copy", "a swap"])
+@pytest.mark.parametrize("start", ["stochastic", True], ids=["from the start", "from the save on"])
 @each([fastopt.AdamW, fastopt.Lamb])
-def test_the_seeds_go_wherever_the_state_does(cls, way, tmp_path):
-    models = [nn.ParameterList(parameters([(300,), (200,)], torch.bfloat16)) for _ in range(2)]
-    unbroken, optimizer = (cls(model, lr=0.01, compensate="stochastic") for model in models)
-    for model, own in zip(models, (unbroken, optimizer)):
-        train(own, model, 2)
-    model, saved = models[1], through_disk(optimizer.state_dict())
-    assert_same(saved["state"][0], through_disk(optimizer.state[model[0]]))
-    assert all(saved["param_groups"][0]["rounding_seeds"])
+def test_the_seeds_go_wherever_the_state_does(cls, way, start, tmp_path):
+    (model, optimizer), (expected, unbroken) = stochastic_run(cls, start), stochastic_run(cls, start)
+    saved, fresh = through_disk(optimizer.state_dict()), cls(model, compensate="stochastic")
+    assert_same(
+        {key: value.float() for key, value in saved["state"][0].items()}, through_disk(optimizer.state[model[0]])
+    )
     if way == "a copy":
-        model, optimizer = copy.deepcopy((model, optimizer))
+        model, fresh = copy.deepcopy((model, optimizer))
     elif way == "a swap":
         optimizer.param_groups[0]["params"] = model = clones(model)
+        fresh = optimizer
     elif way == "a file":
-        (optimizer := cls(model, compensate="stochastic")).load_state_dict(saved)
+        fresh.load_state_dict(saved)
+    elif way == "distributed files":
+        dcp.save(saved, checkpoint_id=tmp_path)
+        dcp.load(loaded := fresh.state_dict(), checkpoint_id=tmp_path)
+        fresh.load_state_dict(loaded)
     else:
-        dcp.save({"optimizer": (saved := get_optimizer_state_dict(model, optimizer))}, checkpoint_id=tmp_path)
-        assert_same({key: value.float() for key, value in saved["state"]["0"].items()}, optimizer.state[model[0]])
-        optimizer = cls(model, compensate="stochastic")
-        dcp.load(saved := {"optimizer": get_optimizer_state_dict(model, optimizer)}, checkpoint_id=tmp_path)
-        set_optimizer_state_dict(model, optimizer, saved["optimizer"])
-    assert_same(list(train(optimizer, model, 2, 2)), list(train(unbroken, models[0], 2, 2)))
-    assert "rounding_seeds" not in optimizer.param_groups[0]
+        dcp.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=tmp_path)
+        dcp.load(loaded := get_optimizer_state_dict(model, fresh), checkpoint_id=tmp_path)
+        set_optimizer_state_dict(model, fresh, loaded)
+    assert_same(list(train(fresh, model, 2, 2)), list(train(unbroken, expected, 2, 2)))
 
 
-@pytest.mark.parametrize("seeds", [[1], [1, -1], [1, 2**28], [1, 0.5], "12", None])
-def test_damaged_seeds_are_refused(seeds):
-    params = parameters(dtype=torch.bfloat16)
-    train(optimizer := constant_steps(params, 0.01, "reference"), params, 1)
-    saved = optimizer.state_dict()
-    saved["param_groups"][0]["rounding_seeds"] = seeds
-    with pytest.raises(ValueError, match="not a list of 2 integers"):
-        optimizer.load_state_dict(saved)
+def test_the_seeds_do_not_depend_on_the_loss_scale_or_a_skipped_step(backend):
+    ours, theirs = parameters([(300,)], torch.bfloat16), parameters([(300,)], torch.bfloat16)
+    optimizer, plain = (constant_steps(params, 0.01, backend) for params in (ours, theirs))
+    for step, overflows in ((5, 1.0), (0, 0.0), (1, 0.0)):
+        optimizer.grad_scale, optimizer.found_inf = torch.tensor([64.0, overflows], device=DEVICE)
+        train(optimizer, ours, 1, step, scale=64)
+    assert_same(ours, train(plain, theirs, 2))

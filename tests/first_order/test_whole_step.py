@@ -141,6 +141,21 @@ def test_clipping_follows_unscaling_and_an_overflow_leaves_the_average_alone(cls
     )
 
 
+@each(ALGORITHMS)
+def test_a_subclass_that_clips_by_itself_under_these_names_keeps_working(cls):
+    class Clipping(cls):
+        def __init__(self, params):
+            self.max_grad_norm = 1.0
+            super().__init__(params, **OPTIONS)
+
+        def step(self):
+            self.grad_norm = float(nn.utils.clip_grad_norm_(self.param_groups[0]["params"], self.max_grad_norm))
+            super().step()
+
+    ours, theirs = parameters(), parameters()
+    assert_close(train(Clipping(ours), ours, 3), train(cls(theirs, **OPTIONS, max_grad_norm=1.0), theirs, 3))
+
+
 # The average
 
 
@@ -226,6 +241,15 @@ def test_a_checkpoint_without_an_average_starts_it_afresh(backend):
     assert_same(clones(train(optimizer, params, 1)), clones(averages(optimizer, params)))
 
 
+def test_one_that_has_lost_its_average_says_so():
+    """As `dcp.load` leaves it, for a group that was built with an ema_decay of None."""
+    train(optimizer := fastopt.AdamW(params := parameters()), params, 1)
+    saved = optimizer.state_dict()
+    saved["param_groups"][0]["ema_decay"] = 0.9
+    with pytest.warns(UserWarning, match="has an ema_decay but no average"):
+        optimizer.load_state_dict(saved)
+
+
 @each(ALGORITHMS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_using_ema_weights_puts_it_in_the_model_and_everything_back(cls, dtype):
@@ -265,6 +289,7 @@ def test_the_reference_never_waits_for_the_device(cls):
     params = [nn.Parameter(torch.ones(3, device="meta"))]
     params[0].grad = torch.ones(3, device="meta")
     assert count(cls(params, **WHOLE).step).reads == 0
+    assert count(cls(params, lr=torch.ones((), device="meta")).step).reads == 0
 
 
 # Stepping inside the backward pass

@@ -109,8 +109,9 @@ def check_zero_resume():
     assert_same(step_on_given_gradients(twin, resumed, [2, 3]), step_on_given_gradients(model, optimizer, [2, 3]))
 
 
-def test_zero_resumes_with_the_same_random_bits(ranks):
-    ranks(2, check_zero_resume)
+@pytest.mark.parametrize("size", [1, 2])
+def test_zero_resumes_with_the_same_random_bits(size, ranks):
+    ranks(size, check_zero_resume)
 
 
 def save_and_go_on(cls, folder, backend):

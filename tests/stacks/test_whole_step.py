@@ -77,6 +77,25 @@ def test_the_average_resumes_from_a_distributed_checkpoint(ranks, tmp_path):
     ranks(2, check_resume, tmp_path)
 
 
+def check_validation():
+    """FSDP2's root keeps its gathered weights after a forward pass that has no backward pass."""
+    runs = [(model, fastopt.AdamW(model.parameters(), **OPTIONS, **WHOLE)) for model in (fsdp(), fsdp(), network())]
+    outputs = []
+    for (model, optimizer), part in zip(runs, (own, own, whole)):
+        fit(model, optimizer, range(2), part)
+    for model, optimizer in runs[1:]:
+        with torch.no_grad():
+            model(joined(0))
+            with optimizer.using_ema_weights():
+                outputs.append(model(joined(0)))
+    assert_close(*outputs, 2e-6)
+    assert_same(fit(*runs[0], range(2, 4)), fit(*runs[1], range(2, 4)))
+
+
+def test_validating_on_the_average_under_fsdp2_sees_it_and_leaves_no_trace(ranks):
+    ranks(2, check_validation)
+
+
 def check_flat_parameters():
     single = network()
     expected = fit(single, fastopt.AdamW(single.parameters(), **OPTIONS, **WHOLE), range(4), whole)
@@ -85,7 +104,10 @@ def check_flat_parameters():
         for options in ({"max_grad_norm": 1.0}, {"skip_nonfinite": True}):
             with pytest.raises(RuntimeError, match="as clip_group="):
                 fastopt.AdamW(model.parameters(), **options).step()
-        fit_with_a_bad_step(model, fastopt.AdamW(model.parameters(), **OPTIONS, **WHOLE, clip_group=dist.group.WORLD))
+        optimizer = fastopt.AdamW(model.parameters(), **OPTIONS, **WHOLE, clip_group=dist.group.WORLD)
+        fit_with_a_bad_step(model, optimizer)
+        with pytest.raises(RuntimeError, match="FSDP1 may keep gathered weights"):
+            optimizer.using_ema_weights().__enter__()
         with FullyShardedDataParallel.summon_full_params(model):
             assert_close(weights(model), expected, 2e-6)
     optimizer = fastopt.RAdam(parameters(), max_grad_norm=1.0)
