@@ -40,7 +40,9 @@ def _stages(folder: Path, quick: bool) -> dict[str, tuple[list, Path, float]]:
     others = [
         f"tests/{name}" for name in ("first_order", "multi_task", "kfac", "second_order", "released", "test_cost.py")
     ]
+    others.append("tests/test_pretrained.py")  # which skips a model that has not been downloaded
     on_cuda = [f"tests/test_{name}.py" for name in ("gpu", "graphs", "building")]
+    on_cuda.append("tests/first_order/test_fused_fallback.py")
     return {
         "GPU tests": tests("gpu.xml", 130, *on_cuda, "tests/stacks/test_gpus.py"),
         "benchmark": bench("bench.json", 190, "--only", *SUITES),
