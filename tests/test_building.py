@@ -45,6 +45,8 @@ class Job:
         self.params = list(self.model.parameters())
         if cls is fastopt.SecondOrderOptimizer:
             self.optimizer = build_second_order(self.model, **EVERYTHING, backend=backend)
+        elif cls is fastopt.AdamW:  # a plain one would fall back to PyTorch's fused step
+            self.optimizer = cls(self.params, ema_decay=0.5, backend=backend)
         elif cls in ALGORITHMS or cls is fastopt.KFAC:
             self.optimizer = cls(self.model if cls is fastopt.KFAC else self.params, backend=backend)
         else:

@@ -82,6 +82,21 @@ def test_a_captured_step_replays_around_eager_steps_and_loads(cls, first_mode, m
 
 
 @pytest.mark.kernel
+def test_stochastic_weights_that_only_replays_have_stepped_resume_exactly():
+    """Loading a blank checkpoint undoes the warm-up."""
+    optimizer = fastopt.AdamW(params := parameters(SHAPES, torch.bfloat16), compensate="stochastic")
+    blank = optimizer.state_dict()
+    train(optimizer, params, 1)
+    optimizer.load_state_dict(blank)
+    graph = captured(optimizer.step)
+    graph.replay()
+    resumed = fastopt.AdamW(twins := clones(params), compensate="stochastic")
+    resumed.load_state_dict(optimizer.state_dict())
+    graph.replay()
+    assert_same(train(resumed, twins, 1), params)
+
+
+@pytest.mark.kernel
 def test_capturing_without_a_warm_up_is_refused():
     params = parameters(SHAPES)
     train(fastopt.Lamb(params), params, 1)

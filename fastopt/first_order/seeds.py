@@ -66,7 +66,7 @@ class Seeds:
         return [batch.params[place] for batch, places in due.items() for place in places]
 
     def settle(self, params: list[Tensor]) -> None:
-        self._settled.update(params)
+        self._settled.update(param for param in params if param in self._tensors)
 
     def _tensor_of(self, param: Tensor) -> Tensor:
         if param not in self._tensors or self._tensors[param].device != param.device:

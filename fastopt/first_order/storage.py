@@ -67,8 +67,10 @@ class WithFormats(Optimizer):
             for param, key in zip(group["params"], saved["params"]):
                 if not self._is_stochastic(param) or key not in states:
                     continue
+                if has_stepped := saving.shows_steps(states[key], self._slots(group)):
+                    self._seeds.settle([param])  # a CUDA graph's replays have used the one that was there
                 # One that has not stepped makes room too, for `dcp.load` to fill in.
-                if (seed := self._seeds.number_of(param)) or not saving.shows_steps(states[key], self._slots(group)):
+                if (seed := self._seeds.number_of(param)) or not has_stepped:
                     states[key] = seeds.carrying(states[key], seed)
         return state_dict
 

@@ -340,7 +340,7 @@ def test_a_custom_functions_new_gradients_are_not_copied(reentrant):
     x = torch.ones(4, 3, requires_grad=True)
     output = checkpoint(layer, x, use_reentrant=True) if reentrant else torch.compile(layer, backend="aot_eager")(x)
     with torch._functorch.config.patch(donated_buffer=False):
-        operations = count(lambda: method.backward(list(output.sum(0)))).operations
+        operations = count(lambda: method.backward(list(output.square().sum(0)))).operations
     assert operations.count("clone") <= 1  # the input's gradient
 
 
