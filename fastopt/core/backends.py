@@ -69,7 +69,7 @@ def choose_by_rehearsal(backend: str, device: torch.device, launches: Callable[[
 
 def slow_step_warning(device: torch.device, cause: str) -> str:
     return (
-        f"fastopt is using its slower reference on {device}: {cause}. That launches some 20 to 70 operations for each "
+        f"fastopt is using its slower reference on {device}: {cause}. That launches tens of operations for each "
         "tensor at every step. Only AdamW on float32 weights, with none of fastopt's own keywords, takes PyTorch's "
         'fused step instead. Keep the optimizer that you had, or pass backend="reference" to accept the cost.'
     )

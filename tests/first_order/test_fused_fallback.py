@@ -98,7 +98,7 @@ def test_anything_else_takes_the_reference(options):
 def test_on_a_gpu_that_warns_once_of_its_cost(build):
     optimizer = build(parameters())
     params = optimizer.param_groups[0]["params"]
-    with pytest.warns(UserWarning, match="is not an NVIDIA GPU. That launches some 20 to 70 operations") as caught:
+    with pytest.warns(UserWarning, match="is not an NVIDIA GPU. That launches tens of operations") as caught:
         for step in range(3):
             optimizer.step([params[0].sum()]) if hasattr(optimizer, "merge") else train(optimizer, params, 1, step)
     assert len(caught) == 1
