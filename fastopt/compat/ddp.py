@@ -1,11 +1,12 @@
 """What DistributedDataParallel shows of itself to the model inside it."""
 
-import gc
 import inspect
 from collections.abc import Iterable
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+
+from fastopt.compat import modules
 
 
 def running() -> DistributedDataParallel | None:
@@ -38,5 +39,5 @@ def lets_ranks_leave_early(wrapper: DistributedDataParallel) -> bool:
 
 
 def on_the_heap() -> list[DistributedDataParallel]:
-    found = (each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
-    return [each for each in found if "_join_config" in vars(each)]
+    wrappers = (each for each in modules.on_the_heap() if isinstance(each, DistributedDataParallel))
+    return [wrapper for wrapper in wrappers if "_join_config" in vars(wrapper)]

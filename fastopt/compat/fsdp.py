@@ -1,11 +1,12 @@
 """The marks and flags of FSDP1 and FSDP2."""
 
-import gc
 import sys
 from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
+
+from fastopt.compat import modules
 
 
 def is_flattened(param: Tensor) -> bool:
@@ -31,8 +32,8 @@ def parameters(module: Any) -> list[tuple[Tensor, Tensor | None]]:
 def modules_holding(params: Iterable[Tensor]) -> list[Any]:
     """FSDP2's, from the heap. A parameter does not know its module."""
     wanted = set(map(id, params))
-    modules = (each for each in gc.get_objects() if issubclass(type(each), nn.Module) and is_fully_sharded(each))
-    return [module for module in modules if any(id(sharded) in wanted for sharded, _ in parameters(module))]
+    found = filter(is_fully_sharded, modules.on_the_heap())
+    return [module for module in found if any(id(sharded) in wanted for sharded, _ in parameters(module))]
 
 
 def _groups(module: Any) -> list[Any]:

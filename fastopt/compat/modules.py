@@ -1,5 +1,6 @@
 """Private parts of `torch.nn`'s modules."""
 
+import gc
 import weakref
 from collections import OrderedDict
 from typing import Any
@@ -19,6 +20,11 @@ def padding_of(convolution: Any) -> list[int]:
 def is_constructed(module: nn.Module) -> bool:
     """False until `nn.Module.__init__` has run, before which it cannot be asked for its children."""
     return "_modules" in vars(module)
+
+
+def on_the_heap() -> list[nn.Module]:
+    """Every module of the process, except any that `gc.freeze()` has hidden."""
+    return [each for each in gc.get_objects() if issubclass(type(each), nn.Module) and is_constructed(each)]
 
 
 def hide_forward_hooks(module: nn.Module, cls: type) -> None:

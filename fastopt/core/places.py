@@ -1,6 +1,5 @@
 """An order of an optimizer's parameters that all ranks share, for random bits and for sums over shards."""
 
-import gc
 from itertools import chain
 
 import torch.distributed as dist
@@ -31,8 +30,7 @@ def agreed_places(params: list[Tensor], groups: list[int], model: nn.Module | No
 def _in_model_order(params: list[Tensor], model: nn.Module | None) -> list[int]:
     """Their ids: first those of the module that holds most, and last any that no module holds."""
     listed = {id(param): place for place, param in enumerate(params)}
-    objects = gc.get_objects() if model is None else [model]
-    found = (each for each in objects if issubclass(type(each), nn.Module) and modules.is_constructed(each))
+    found = modules.on_the_heap() if model is None else [model]
     held = ({id(p): name for name, p in each.named_parameters() if id(p) in listed} for each in found)
     # The heap's own order differs between processes.
     ordered = sorted(held, key=lambda names: (-len(names), list(names.values()), list(map(listed.get, names))))

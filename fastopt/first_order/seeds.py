@@ -5,6 +5,7 @@ move. Seeds stay on the device, so that drawing one needs no wait, and a CUDA gr
 """
 
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -54,10 +55,14 @@ class Seeds:
 
     def draw(self, plan: Plan) -> list[Tensor]:
         """For the members that have none, and have a gradient. It returns those, to be settled if they are stepped."""
-        lacking = {batch: [p not in self._settled for p in batch.params] for batch in plan.batches if batch.seeds}
-        self.are_due = any(map(any, lacking.values()))
-        due = {b: [at for at in b.having("grad", list(range(len(own)))) if own[at]] for b, own in lacking.items()}
-        sums = {batch: torch.stack([_sums(batch, at) for at in places]) for batch, places in due.items() if places}
+        due: dict[Batch, list[int]] = {}
+        self.are_due = False
+        for batch in filter(attrgetter("seeds"), plan.batches):
+            lacking = [place for place, param in enumerate(batch.params) if param not in self._settled]
+            self.are_due |= bool(lacking)
+            if places := [place for place in lacking if batch.columns["grad"][place] is not None]:
+                due[batch] = places
+        sums = {batch: torch.stack([_sums(batch, place) for place in places]) for batch, places in due.items()}
         sharded = {batch: own for batch, own in sums.items() if batch.mesh_sum is not None}
         for batch, totals in (sums | plan.sum_over_shards(sharded)).items():
             checksums = (totals[:, 0] << 14 | totals[:, 1] & 0x3FFF) & LARGEST_SEED
