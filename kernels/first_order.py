@@ -38,10 +38,10 @@ class Rule:
 
 
 @functools.cache
-def _prepared(rule: Rule) -> Record:
+def _prepared(rule: Rule, has_average: bool) -> Record:
     """What `prepare_scalars` leaves for each tensor."""
-    fields = [("skip", bool), ("grad_factor", float), ("seed", int), ("ema_share", float), ("scalars", rule.scalars)]
-    return Record(NamedTuple("Prepared", fields))  # type: ignore[arg-type]
+    fields = [("skip", bool), ("grad_factor", float), ("seed", int), ("scalars", rule.scalars)]
+    return Record(NamedTuple("Prepared", fields + [("ema_share", float)] * has_average))  # type: ignore[arg-type]
 
 
 def take_step(batch: Batch, algorithm: Algorithm, step: Step) -> Stages:
@@ -74,7 +74,9 @@ def take_step(batch: Batch, algorithm: Algorithm, step: Step) -> Stages:
 def _build(table: Table, rule: Rule, variant: str | None, has_counters: bool) -> tuple[Tensor, Launch, list]:
     """A total to pass where none is read, and the launches that follow the gradients' norm."""
     room = _room_for_prepared(table, rule)
-    prepare = table.per_tensor(prepare_scalars, room, PREPARE=rule.prepare, PREPARED=_prepared(rule))
+    prepare = table.per_tensor(
+        prepare_scalars, room, PREPARE=rule.prepare, PREPARED=_prepared(rule, table.layout.has_average)
+    )
     return sums.room_for_a_total(table), prepare, _build_sweeps(table, rule, variant, has_counters)
 
 
@@ -87,7 +89,9 @@ def _build_gradient_norm(table: Table) -> tuple[Launch, Any]:
 
 
 def _room_for_prepared(table: Table, rule: Rule) -> Tensor:
-    return table.workspace.scratch("prepared", table.tensors * _prepared(rule).words, torch.int32)
+    return table.workspace.scratch(
+        "prepared", table.tensors * _prepared(rule, table.layout.has_average).words, torch.int32
+    )
 
 
 def _build_sweeps(table: Table, rule: Rule, variant: str | None, has_counters: bool) -> list[tuple[Launch, Any]]:
@@ -100,7 +104,8 @@ def _build_sweeps(table: Table, rule: Rule, variant: str | None, has_counters: b
         launch = table.per_chunk(
             kernel_named(loop.name, run_sweep), chunks,
             _room_for_prepared(table, rule), sums.partials_of(table, chunks, loop.entries),
-            LOOP=loop, PREPARED=_prepared(rule), TOTALS=earlier_sums, ADVANCES=has_counters and each is sweeps[-1],
+            LOOP=loop, PREPARED=_prepared(rule, table.layout.has_average), TOTALS=earlier_sums,
+            ADVANCES=has_counters and each is sweeps[-1],
             maxnreg=ROOMY_REGISTERS if loop.has_noise and variant else SWEEP_REGISTERS,
         )  # fmt: skip
         built.append((launch, sums.per_tensor(table, chunks, loop.entries) if loop.sums else None))

@@ -33,18 +33,17 @@ class TensorFacts(NamedTuple):
     """A row starts with these, and goes on with an address for each column."""
 
     group: int  # where its group's record is, in words from the table's start
+    vector: int  # in a merge, what its sums count toward
     whole_numel: int  # of all its shards together
     counted: bool  # false where another rank adds the same values to a sum
-    vector: int  # in a merge, what its sums count toward
 
 
 class NoiseFacts(NamedTuple):
-    """These come next in a row, if anything is rounded stochastically."""
+    """If anything is rounded stochastically, a row ends with these, out of the way of what each program reads."""
 
     place: int  # of the parameter in its optimizer
     seed: int  # the address of a stochastic weight's, or 0
     first_index: int  # of the shard in the whole tensor
-    in_order: bool  # whether its elements lie in memory by their indices; if not, an `Axis` for each says how they do
 
 
 class Axis(NamedTuple):
@@ -170,9 +169,10 @@ class Layout(Constant):
         facts = get_type_hints(TensorFacts)
         self._axes = [f"axis{axis}" for axis in range(rounding.axes)] if rounding and rounding.axes > 1 else []
         if rounding:
-            facts |= get_type_hints(NoiseFacts) | dict.fromkeys(self._axes, Axis)
-        addresses = [(name, Address) for name in self._dtypes]
-        self.row = Record(NamedTuple("Row", [*facts.items(), *addresses]))  # type: ignore[arg-type]
+            # Whether the elements lie in memory by their indices. If not, an `Axis` for each says how they do.
+            facts |= {"in_order": bool} | dict.fromkeys(self._axes, Axis)
+        facts |= dict.fromkeys(self._dtypes, Address) | (get_type_hints(NoiseFacts) if rounding else {})
+        self.row = Record(NamedTuple("Row", list(facts.items())))  # type: ignore[arg-type]
         self.header_at = self.counts.words
         self.rows_at = self.header_at + self.header.words
         self.config_at = self.group.words

@@ -22,8 +22,9 @@ def own_seed(address: tl.tensor, step: tl.tensor, is_stepped: tl.tensor) -> tl.t
     """A stochastic weight's, which moves on at step 1. Any other has 0."""
     pointer, mask = address.to(tl.pointer_type(tl.int64)), tl.where(address != 0, is_stepped, False)
     seed = tl.load(pointer, mask, 0)
-    seed = tl.where(tl.where(step == 1, mask, False), (seed + _SEED_STRIDE) & _LARGEST_SEED, seed)
-    tl.store(pointer, seed, mask)
+    restarts = tl.where(step == 1, mask, False)
+    seed = tl.where(restarts, (seed + _SEED_STRIDE) & _LARGEST_SEED, seed)
+    tl.store(pointer, seed, restarts)
     return seed
 
 

@@ -67,12 +67,13 @@ def prepare_scalars(
         own_seed = noise.own_seed(access.column(row, "seed", LAYOUT), state.step, is_stepped)
         place = access.column(row, "place", LAYOUT) + own_seed
         seed = noise.seed_of(state.step, place, access.column(row, "first_index", LAYOUT))
-    ema_share = tl.full([LANES], 0.0, tl.float64)
+    scalars = PREPARE(access.config(group, LAYOUT), state)
     if LAYOUT.has_average:
         ema_share = tl.where(load(state.ema_started) == 0, 1.0, access.group_facts(group, LAYOUT).ema_share)
         store(state.ema_started, 1)
-    scalars = PREPARE(access.config(group, LAYOUT), state)
-    own = PREPARED.cls(skip=skip, grad_factor=factor, seed=seed, ema_share=ema_share, scalars=scalars)
+        own = PREPARED.cls(skip=skip, grad_factor=factor, seed=seed, scalars=scalars, ema_share=ema_share)
+    else:
+        own = PREPARED.cls(skip=skip, grad_factor=factor, seed=seed, scalars=scalars)
     access.pack(prepared + tensor * PREPARED.words, own, exists, PREPARED)
 
 
@@ -120,7 +121,8 @@ def run_sweep(
         state = _scalar_state(table, row, is_stepped & (chunk.start == 0), LAYOUT, False)
         earlier = access.unpack(totals + chunk.tensor * TOTALS.words, TOTALS)
         scalars = LOOP.begin(own.scalars, earlier, state, access.column(row, "whole_numel", LAYOUT))
-    sweep.run(work, is_stepped, scalars, sweep.Common(own.grad_factor, own.seed, own.ema_share), partials, LAYOUT, LOOP)
+    common = sweep.Common(own.grad_factor, own.seed, own.ema_share if LAYOUT.has_average else 0.0)
+    sweep.run(work, is_stepped, scalars, common, partials, LAYOUT, LOOP)
     if ADVANCES:  # noqa: SIM102, as the first is decided when compiling
         if tl.where(own.skip, False, tl.program_id(0) == 0):
             _advance_group_counters(table, LAYOUT)
