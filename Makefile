@@ -24,7 +24,7 @@ simulate: on-ptxsim on-the-mock compiled
 
 on-ptxsim: $(VENV)/.dev
 	$(ON_PTXSIM) $(SIMULATORS)/ptxsim/selftest.py --noconftest
-	$(ON_PTXSIM) $(ON_TWO_CORES) -m kernel --ignore tests/stacks  # ranks interpret in their own processes
+	$(ON_PTXSIM) $(ON_TWO_CORES) -m "kernel and not exhaustive" --ignore tests/stacks  # ranks interpret
 
 on-the-mock: $(VENV)/.dev
 	$(ON_MOCK_GPUS) $(PYTEST) $(SIMULATORS)/cudasim/selftest.py --noconftest

@@ -70,5 +70,5 @@ def test_no_size_count_or_value_compiles_another_variant():
 
 
 def test_the_worked_examples_kernel_passes_the_shared_tests_as_compiled(tmp_path):
-    arguments = ("-p", "ptxsim.plugin", "-m", "kernel", "--ignore", "tests/stacks")
+    arguments = ("-p", "ptxsim.plugin", "-m", "kernel and not exhaustive", "--ignore", "tests/stacks")
     assert passes_with_lion(tmp_path / "checkout", *arguments) > 60

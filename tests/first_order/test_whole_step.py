@@ -1,6 +1,7 @@
 """Clipping, skipping and the average of the weights, inside the step."""
 
 import copy
+import itertools
 import math
 
 import pytest
@@ -37,7 +38,18 @@ FORMATS = {
     "stochastic, 8 bits": (torch.bfloat16, {"moments": "8bit", "compensate": "stochastic"}),
     "uncompensated": (torch.bfloat16, {"compensate": False}),
 }
-in_each_format = pytest.mark.parametrize("form", FORMATS)
+SAMPLE = list(
+    zip(itertools.cycle(ALGORITHMS), FORMATS)
+)  # each format costs compilations, so each class gets one or two
+in_each_format = pytest.mark.parametrize(
+    ("cls", "form"),
+    [
+        pytest.param(
+            cls, form, marks=() if (cls, form) in SAMPLE else pytest.mark.exhaustive, id=f"{cls.__name__}-{form}"
+        )
+        for cls, form in itertools.product(ALGORITHMS, FORMATS)
+    ],
+)
 
 
 def build(cls, form, **options):
@@ -96,7 +108,6 @@ def test_an_infinite_limit_only_measures_and_the_attribute_may_change(cls, backe
         optimizer.step()
 
 
-@each(ALGORITHMS)
 @in_each_format
 @pytest.mark.parametrize("bad", [math.inf, math.nan])
 def test_a_step_whose_norm_is_not_finite_changes_nothing(cls, form, bad, backend):
@@ -170,7 +181,6 @@ def test_the_average_is_that_of_averaged_model(cls, backend):
         assert_close(averages(optimizer, model), list(expected.parameters()), 2e-7)
 
 
-@each(ALGORITHMS)
 @in_each_format
 def test_it_follows_the_float32_value_and_changes_no_step(cls, form, backend):
     (params, optimizer), (twins, plain) = (
@@ -219,7 +229,6 @@ def test_a_bad_decay_is_refused(decay):
         train(optimizer, params, 1)
 
 
-@each(ALGORITHMS)
 @in_each_format
 def test_a_run_resumes_exactly(cls, form, backend):
     params, optimizer = build(cls, form, **WHOLE, backend=backend)
