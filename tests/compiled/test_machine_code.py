@@ -36,17 +36,9 @@ def test_the_first_order_sweeps(capability):
 
 
 @on_both(90, 89)
-def test_the_sweeps_with_8_bit_moments(capability):
-    loops = loops_of(capability, "8-bit")
-    assert len(loops) >= 3 * len(ALGORITHMS)
-    for loop in loops:
-        assert_streams(loop, registers=128, shortest=4)  # a scale's
-        assert loop["depth"] <= 3 and loop["misaligned_rounds"] == 1 and loop["float64"] == 0, loop
-
-
-@on_both(90, 89)
-def test_the_sweeps_that_average_the_weights(capability):
-    loops = loops_of(capability, "average")
+@pytest.mark.parametrize("family", ["8-bit", "average"])
+def test_the_sweeps_with_8_bit_moments_or_an_average(capability, family):
+    loops = loops_of(capability, family)
     assert len(loops) >= 3 * len(ALGORITHMS)
     for loop in loops:
         assert_streams(loop, registers=128, shortest=4)  # a scale's

@@ -5,7 +5,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils._pytree import tree_map_only
 
-from tests.support import DEVICE, assert_same, randn
+from tests.support import DEVICE, assert_same, randn, through_disk
 
 ROWS = 12  # of a joined batch, which 1, 2, 3 or 4 ranks divide evenly
 
@@ -52,6 +52,14 @@ def sharded(model, layers, replicas=1):
     for module in (*layers, model):
         fully_shard(module, mesh=mesh)
     return model
+
+
+def zero_checkpoint(optimizer):
+    """A `ZeroRedundancyOptimizer`'s whole state, saved by the first rank and given to every rank."""
+    optimizer.consolidate_state_dict()
+    saved = [through_disk(optimizer.state_dict()) if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(saved)
+    return saved[0]
 
 
 def assert_same_on_all_ranks(value):

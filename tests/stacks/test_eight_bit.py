@@ -14,8 +14,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.nn.parallel import DistributedDataParallel
 
 import fastopt
-from tests.stacks.support import assert_same_on_all_ranks, fit, joined, sharded, weights
-from tests.support import assert_close, assert_same, each, parameters, randn, through_disk
+from tests.stacks.support import assert_same_on_all_ranks, fit, joined, sharded, weights, zero_checkpoint
+from tests.support import assert_close, assert_same, each, parameters, randn
 
 OPTIONS = {"lr": 0.01, "weight_decay": 0.1, "moments": "8bit", "compensate": "stochastic"}
 
@@ -101,11 +101,8 @@ def check_zero_resume():
 
     (model, optimizer), (twin, resumed) = build(), build()
     step_on_given_gradients(model, optimizer, range(2))
-    optimizer.consolidate_state_dict()
-    saved = [through_disk(optimizer.state_dict()) if dist.get_rank() == 0 else None]
-    dist.broadcast_object_list(saved)
     twin.load_state_dict(model.state_dict())
-    resumed.load_state_dict(saved[0])
+    resumed.load_state_dict(zero_checkpoint(optimizer))
     assert_same(step_on_given_gradients(twin, resumed, [2, 3]), step_on_given_gradients(model, optimizer, [2, 3]))
 
 

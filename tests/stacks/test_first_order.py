@@ -13,7 +13,18 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fastopt
 from bench.counts import count
-from tests.stacks.support import assert_same_on_all_ranks, fit, joined, loss_of, network, own, sharded, weights, whole
+from tests.stacks.support import (
+    assert_same_on_all_ranks,
+    fit,
+    joined,
+    loss_of,
+    network,
+    own,
+    sharded,
+    weights,
+    whole,
+    zero_checkpoint,
+)
 from tests.support import (
     ALGORITHMS,
     arrays_of,
@@ -23,7 +34,6 @@ from tests.support import (
     each,
     give_gradients,
     parameters,
-    through_disk,
     train,
 )
 
@@ -77,11 +87,8 @@ def check_zero_resume(cls):
 
     (model, optimizer), (resumed_model, resumed) = build(), build()
     fit(model, optimizer, range(3))
-    optimizer.consolidate_state_dict()
-    saved = [through_disk(optimizer.state_dict()) if dist.get_rank() == 0 else None]
-    dist.broadcast_object_list(saved)
     resumed_model.load_state_dict(model.state_dict())
-    resumed.load_state_dict(saved[0])
+    resumed.load_state_dict(zero_checkpoint(optimizer))
     assert_same(fit(resumed_model, resumed, range(3, 7)), fit(model, optimizer, range(3, 7)))
 
 
