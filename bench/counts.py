@@ -44,7 +44,7 @@ class _Operations(TorchDispatchMode):
         self.counts, self.paused = counts, False
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        name = func.overloadpacket.__name__
+        name, result = func.overloadpacket.__name__, func(*args, **(kwargs or {}))
         if self.paused or func.is_view or name.startswith(_NO_LAUNCH):
             pass
         elif name == "_local_scalar_dense":
@@ -53,10 +53,8 @@ class _Operations(TorchDispatchMode):
             self.counts.collectives.append(name)
         else:
             self.counts.operations.append(name)
-            result = func(*args, **(kwargs or {}))
             self.counts.operand_bytes += _bytes_moved(func, args, kwargs or {}, result)
-            return result
-        return func(*args, **(kwargs or {}))
+        return result
 
 
 def _bytes_moved(func, args: tuple, kwargs: dict, result: object) -> int:

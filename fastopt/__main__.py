@@ -24,17 +24,20 @@ FLOAT16_TOLERANCE = 0.02  # Muon's kernels iterate in float16, and later gradien
 StepOnLosses = Callable[[Callable[[], list[Tensor]]], object]
 
 
+def _on_the_sum(optimizer: Any) -> StepOnLosses:
+    return lambda losses: optimizer.step(lambda: torch.stack(losses()).sum().backward())
+
+
 def _first_order(cls: type) -> Callable[[nn.Module, str], StepOnLosses]:
     def build(model: nn.Module, backend: str) -> StepOnLosses:
-        optimizer = cls(model.parameters(), lr=0.02, backend=backend)
-        return lambda losses: optimizer.step(lambda: torch.stack(losses()).sum().backward())
+        return _on_the_sum(cls(model.parameters(), lr=0.02, backend=backend))
 
     return build
 
 
 def _muon(model: nn.Module, backend: str) -> StepOnLosses:
     optimizer = fastopt.Muon([{"params": model.parameters(), "matrices": "flatten"}], lr=0.02, backend=backend)
-    return lambda losses: optimizer.step(lambda: torch.stack(losses()).sum().backward())
+    return _on_the_sum(optimizer)
 
 
 def _metabalance(model: nn.Module, backend: str) -> StepOnLosses:
@@ -54,12 +57,11 @@ def _wrapped(wrap: Callable[..., Any]) -> Callable[[nn.Module, str], StepOnLosse
 def _second_order(model: nn.Module, backend: str) -> StepOnLosses:
     shapes = {"Conv2d": "Kron", "Linear": "Diag"}
     optimizer = fastopt.SecondOrderOptimizer(model, "Cov", shapes, {"damping": 1.0}, 0.1, 0.5, backend=backend)
-    return lambda losses: optimizer.step(lambda: torch.stack(losses()).sum().backward())
+    return _on_the_sum(optimizer)
 
 
 def _kfac(model: nn.Module, backend: str) -> StepOnLosses:
-    optimizer = fastopt.KFAC(model, lr=0.02, backend=backend)
-    return lambda losses: optimizer.step(lambda: torch.stack(losses()).sum().backward())
+    return _on_the_sum(fastopt.KFAC(model, lr=0.02, backend=backend))
 
 
 OPTIMIZERS = {

@@ -63,7 +63,7 @@ def muon_norm(tile: tl.tuple, s: Scalars, so_far: Square) -> Square:
 
 
 @inline
-def _begin_normalising(s: Scalars, square: Square, state: tl.tuple, numel: tl.tensor) -> Normalising:
+def begin_normalising(s: Scalars, square: Square, state: tl.tuple, numel: tl.tensor) -> Normalising:
     return Normalising(s.momentum, 1.0 / tl.maximum(root(square.update), s.eps))
 
 
@@ -81,7 +81,7 @@ def muon_step(tile: tl.tuple, s: Scalars) -> None:
 
 _SWEEPS = (
     Sweep(muon_norm, reads=("grad", "momentum_buffer"), sums=Square),
-    Sweep(muon_momentum, reads=("grad", "momentum_buffer"), overwrites=("x",), begin=_begin_normalising),
+    Sweep(muon_momentum, reads=("grad", "momentum_buffer"), overwrites=("x",), begin=begin_normalising),
     OnStacks(lambda x, c, states: newton_schulz.iterate(x, c.polynomials), settings=("polynomials",)),
     Sweep(muon_step, reads=("weight", "x")),
 )

@@ -1,22 +1,24 @@
 """Muon's step on K-FAC's direction: five sweeps, around the products of each."""
 
-from typing import NamedTuple
-
 import torch
 import triton.language as tl
 
 from fastopt.kernels import newton_schulz
 from fastopt.kernels.kfac import precondition
-from fastopt.kernels.muon import Momentum, Scalars, Square, momentum_and_update, muon_step
+from fastopt.kernels.muon import (
+    Momentum,
+    Normalising,
+    Scalars,
+    Square,
+    begin_normalising,
+    momentum_and_update,
+    muon_step,
+)
 from fastopt.kernels.precision import load, store
 from fastopt.kernels.rule import OnStacks, Rule
 from fastopt.kernels.runtime import inline
 from fastopt.kernels.sweep import Sweep
 from fastopt.kernels.trust_ratio import root
-
-
-class Normalising(NamedTuple):
-    gain: float  # 1 / max(‖D‖, ε)
 
 
 @inline
@@ -35,11 +37,6 @@ def orthogonal_momentum(tile: tl.tuple, s: Scalars) -> None:
 @inline
 def direction_norm(tile: tl.tuple, s: Scalars, so_far: Square) -> Square:
     return Square(tl.fma(load(tile.direction), load(tile.direction), so_far.update))
-
-
-@inline
-def _begin_normalising(s: Scalars, square: Square, state: tl.tuple, numel: tl.tensor) -> Normalising:
-    return Normalising(1.0 / tl.maximum(root(square.update), s.eps))
 
 
 @inline
@@ -62,7 +59,7 @@ _SWEEPS = (
     Sweep(orthogonal_momentum, reads=("grad", "momentum_buffer"), overwrites=("direction",)),
     OnStacks(lambda direction, x, c, states: precondition(direction, states)),
     Sweep(direction_norm, reads=("direction",), sums=Square),
-    Sweep(normalise_direction, reads=("direction",), overwrites=("x",), begin=_begin_normalising),
+    Sweep(normalise_direction, reads=("direction",), overwrites=("x",), begin=begin_normalising),
     OnStacks(lambda direction, x, c, states: newton_schulz.iterate(x, c.polynomials), settings=("polynomials",)),
     Sweep(orthogonal_norm, reads=("x",), sums=Square),
     Sweep(muon_step, reads=("weight", "x"), begin=_begin_step),

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from fastopt.core import cuda
 from fastopt.first_order import registry
+from fastopt.reference.engine import pieces
 from fastopt.reference.engine.precision import read_weight
 
 ROOT = Path(__file__).parent.parent
@@ -60,6 +61,12 @@ def arrays_of(cls):
 def flattened(params, **settings):
     """One group, in which an algorithm that needs matrices takes each tensor as one."""
     return [{"params": params, "matrices": "flatten", **settings}]
+
+
+def use_small_pieces(monkeypatch):
+    """Make the reference cut a test's tensors as it would a large model's."""
+    for name in ("_ON_A_CPU", "_ELSEWHERE"):
+        monkeypatch.setattr(pieces, name, 1000)
 
 
 def tolerance_for(cls, backend, usual=1e-6):

@@ -6,7 +6,6 @@ import functools
 import itertools
 import math
 import pickle
-import subprocess
 import sys
 import types
 
@@ -36,7 +35,7 @@ from fastopt.compat import (
 )
 from fastopt.compat import hooks as accumulation_hooks
 from fastopt.compat import optimizer as hooks
-from tests.support import DEVICE, ROOT, assert_close, assert_same, parameters, train
+from tests.support import DEVICE, ROOT, assert_close, assert_same, parameters, run_python, train
 
 NAMEDTUPLE_METHODS = {"_fields", "_field_defaults", "_make", "_replace", "_asdict"}
 
@@ -94,7 +93,7 @@ def check_adamw_notices_a_new_layout_and_runs_hooks():
 
 
 def test_a_private_name_that_only_saves_time_may_be_renamed():
-    subprocess.run([sys.executable, "-c", RENAMED], cwd=ROOT, check=True)
+    run_python("-c", RENAMED)
 
 
 def test_a_guard_tells_every_form_apart_and_keeps_nothing_alive():

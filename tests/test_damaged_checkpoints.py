@@ -140,7 +140,8 @@ def test_another_classs_checkpoint_loads_and_works_or_is_refused(cls):
                 assert_same(target.state_dict(), before)
                 refused += 1
             assert all(tensor.isfinite().all() for tensor in fit(target, model, range(2)))
-    assert len(CLASSES) - 7 <= refused < len(CLASSES)  # AdamW takes its own, and those of the five wrappers around it
+    # KFAC takes its own, AdamW's, and those of the five wrappers around AdamW.
+    assert len(CLASSES) - 7 <= refused < len(CLASSES)
 
 
 @pytest.mark.parametrize("path", [("state", 0, "exp_avg_sq"), ("state", 0, "step")])

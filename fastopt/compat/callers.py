@@ -2,25 +2,25 @@
 
 import inspect
 import sys
+import traceback
+from types import FrameType
 from typing import Any
 
 
 def calling_object(method: str, cls: type) -> Any:
     """The instance of `cls` whose `method` has led to this call, or None."""
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame in _frames():
         if frame.f_code.co_name == method and isinstance(frame.f_locals.get("self"), cls):
             return frame.f_locals["self"]
-        frame = frame.f_back
     return None
 
 
 def argument_of(function: str, name: str) -> Any:
     """The value of that argument in a function that has led to this call, or None."""
-    frame = inspect.currentframe()
-    while frame is not None and not (frame.f_code.co_name == function and name in frame.f_locals):
-        frame = frame.f_back
-    return frame and frame.f_locals[name]
+    for frame in _frames():
+        if frame.f_code.co_name == function and name in frame.f_locals:
+            return frame.f_locals[name]
+    return None
 
 
 def zero_group() -> Any:
@@ -45,7 +45,9 @@ def is_deepspeed() -> bool:
 
 
 def _is_called_from(*packages: str) -> bool:
-    frame = inspect.currentframe()
-    while frame is not None and not frame.f_globals.get("__name__", "").startswith(packages):
-        frame = frame.f_back
-    return frame is not None
+    return any(frame.f_globals.get("__name__", "").startswith(packages) for frame in _frames())
+
+
+def _frames() -> list[FrameType]:
+    """The call stack, from the innermost call outward."""
+    return [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]

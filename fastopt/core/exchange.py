@@ -45,7 +45,7 @@ class Peers:
     """The ranks that hold the shards of the same matrices as this one. Calling it sums a tensor over them."""
 
     def __init__(self, mesh: Any, mesh_dims: tuple[int, ...]) -> None:
-        self.device_type, self._mesh_dims = mesh.device_type, mesh_dims
+        self.mesh, self._mesh_dims = mesh, mesh_dims
         coordinate = mesh.get_coordinate()
         self._grid = mesh.mesh[tuple(slice(None) if dim in mesh_dims else coordinate[dim] for dim in range(mesh.ndim))]
         if len(mesh_dims) == 1:
@@ -60,13 +60,7 @@ class Peers:
         return [dist.get_group_rank(self.group, rank) for rank in grid.flatten().tolist()]
 
     def __call__(self, values: Tensor) -> Tensor:
-        summed = self.message(values)
-        dist.all_reduce(summed, group=self.group)
-        return summed.to(values.device)
-
-    def message(self, values: Tensor) -> Tensor:
-        """The values on the mesh's device, since FSDP may have offloaded the shards to the CPU."""
-        return values if values.device.type == self.device_type else values.to(self.device_type)
+        return sharding.sum_on_mesh(self.mesh, [self.group], values)
 
 
 @functools.cache
@@ -129,7 +123,7 @@ class AmongShards(Exchange):
         shapes = [(len(own_share), stack.shape[1], *shape) for shape in self._shard_shapes]
         sent, received = [len(share) * stack[0].numel() for share in shares], list(map(math.prod, shapes))
 
-        message = self._peers.message(stack).view(-1)
+        message = sharding.as_message(self._peers.mesh, stack).view(-1)
         arrived = message.new_empty(sum(received))
         dist.all_to_all_single(arrived, message, received, sent, group=group)
         by_rank = [part.view(shape) for part, shape in zip(arrived.split(received), shapes)]

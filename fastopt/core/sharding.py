@@ -105,10 +105,19 @@ class MeshSum:
         return all(coordinate[dim] == 0 or not param.placements[dim].is_replicate() for dim in self.dims)
 
     def __call__(self, values: Tensor) -> Tensor:
-        summed = values if values.device.type == self.mesh.device_type else values.to(self.mesh.device_type)
-        for group in self.groups:
-            dist.all_reduce(summed, group=group)
-        return summed.to(values.device)  # FSDP may have offloaded the shards to the CPU
+        return sum_on_mesh(self.mesh, self.groups, values)
+
+
+def as_message(mesh: Any, values: Tensor) -> Tensor:
+    """The values on the mesh's device, since FSDP may have offloaded the shards to the CPU."""
+    return values if values.device.type == mesh.device_type else values.to(mesh.device_type)
+
+
+def sum_on_mesh(mesh: Any, groups: list[Any], values: Tensor) -> Tensor:
+    summed = as_message(mesh, values)
+    for group in groups:
+        dist.all_reduce(summed, group=group)
+    return summed.to(values.device)
 
 
 def sum_over(group: Any, values: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from torch import nn
 
 import fastopt
 from bench.counts import peak_bytes
-from fastopt.reference.engine import pieces, scalars
+from fastopt.reference.engine import scalars
 from tests.support import (
     ALGORITHMS,
     DEVICE,
@@ -26,6 +26,7 @@ from tests.support import (
     snapshot,
     through_disk,
     train,
+    use_small_pieces,
 )
 
 BF16 = torch.bfloat16
@@ -116,8 +117,7 @@ def test_the_step_is_that_of_the_moments_as_stored(backend):
 
 @each(WITH_8_BITS)
 def test_a_run_stays_near_float32s_also_where_a_tensor_is_large_enough_for_pieces(cls, monkeypatch):
-    for name in ("_ON_A_CPU", "_ELSEWHERE"):
-        monkeypatch.setattr(pieces, name, 1000)
+    use_small_pieces(monkeypatch)
     params, expected = parameters([MATRIX]), parameters([MATRIX])
     start = params[0].detach().clone()
     train(cls(params, **EIGHT), params, 40)
@@ -201,8 +201,7 @@ def test_the_reference_gives_the_same_in_pieces(cls, on_host, monkeypatch):
             optimizer.found_inf = torch.tensor(float(step == 2))
             train(optimizer, params, 1, step)
         runs.append([*params, *(value for state in optimizer.state.values() for value in state.values())])
-        for name in ("_ON_A_CPU", "_ELSEWHERE"):
-            monkeypatch.setattr(pieces, name, 1000)
+        use_small_pieces(monkeypatch)
     assert_nearly_all_close(*([each / each.float().abs().max().clamp(min=1) for each in run] for run in runs))
 
 

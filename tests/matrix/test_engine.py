@@ -11,8 +11,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from fastopt.core import checks
 from fastopt.core.declarations import STEP, Algorithm, Period, Rate, Slot, group_counter
 from fastopt.first_order.base import FirstOrderOptimizer
-from fastopt.reference.engine import pieces
-from tests.support import assert_close, exact, give_gradients, parameters, train
+from tests.support import assert_close, exact, give_gradients, parameters, train, use_small_pieces
 
 
 class Config(NamedTuple):
@@ -44,8 +43,7 @@ def expected_after_two_steps(shape, axis):
 
 
 def test_an_algorithm_gets_whole_matrices_unless_it_says_that_it_is_elementwise(monkeypatch):
-    for name in ("_ON_A_CPU", "_ELSEWHERE"):
-        monkeypatch.setattr(pieces, name, 1000)
+    use_small_pieces(monkeypatch)
     optimizer = Rolled([{"params": (params := parameters([(64, 96)])), "moments": "8bit"}], backend="reference")
     train(optimizer, params, 2)
     assert "total_codes" in optimizer.state[params[0]]

@@ -10,9 +10,28 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fastopt
 from fastopt.core import matrices
 from fastopt.kernels import newton_schulz
-from fastopt.reference.engine import pieces
-from tests.matrix.support import QUINTIC, SCALES, assert_near, error_of, first_step, orthogonalised, zeros
-from tests.support import assert_close, assert_same, clones, exact, flattened, give_gradients, parameters, randn, train
+from tests.matrix.support import (
+    LARGEST_ERROR,
+    QUINTIC,
+    SCALES,
+    assert_near,
+    error_of,
+    first_step,
+    orthogonalised,
+    zeros,
+)
+from tests.support import (
+    assert_close,
+    assert_same,
+    clones,
+    exact,
+    flattened,
+    give_gradients,
+    parameters,
+    randn,
+    train,
+    use_small_pieces,
+)
 
 SHAPES = [(16, 16), (12, 40), (40, 12), (12, 40), (18, 24), (1, 9), (9, 1)]
 WITHOUT_A_MARGIN = [(8.2872, -23.5959, 17.3004), (4.1071, -2.9478, 0.5448), (3.9487, -2.9089, 0.5518)]
@@ -61,7 +80,7 @@ def test_each_group_has_its_own_iteration_which_may_change(backend):
         for group, polynomials in zip(groups, iterations):
             for param in group["params"]:
                 # Polar Express is five times as steep, and magnifies rounding more.
-                allowed = (2e-5 if backend == "reference" else 0.01) * (2 if polynomials is POLAR_EXPRESS else 1)
+                allowed = LARGEST_ERROR[backend] * (2 if polynomials is POLAR_EXPRESS else 1)
                 assert error_of(param, first_step(param.grad, polynomials=polynomials)) < allowed
         iterations.reverse()
 
@@ -167,8 +186,7 @@ def test_tensors_that_come_and_go_leave_the_others_steps_right(backend):
 
 @pytest.mark.parametrize(("dtype", "compensate"), [(torch.bfloat16, "stochastic"), (torch.float16, True)], ids=str)
 def test_a_large_matrix_in_a_small_format_is_orthogonalised_whole(dtype, compensate, backend, monkeypatch):
-    for name in ("_ON_A_CPU", "_ELSEWHERE"):
-        monkeypatch.setattr(pieces, name, 1000)
+    use_small_pieces(monkeypatch)
     (param,) = params = zeros([(64, 160)], dtype)
     train(optimizer := fastopt.Muon(params, lr=1, moments="8bit", compensate=compensate, backend=backend), params, 1)
     assert error_of(exact(optimizer, param), first_step(param.grad)) < 0.01
