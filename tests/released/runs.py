@@ -2,7 +2,7 @@
 
 To record a release, put its checkout first on the path:
 
-    PYTHONPATH=RELEASE python tests/released/runs.py tests/released/format2.pt
+    PYTHONPATH=RELEASE python tests/released/runs.py tests/released/format3.pt
 """
 
 import copy
@@ -30,6 +30,7 @@ ARGUMENTS = {
     "Lamb": {"lr": 0.02, "caution": True, "decoupled_decay": True, "corrected_weight_decay": True},
     "RAdam": {"lr": 0.02, "weight_decay": 0.1, "decoupled_weight_decay": True},
     "RangerLars": {"lr": 0.02, "weight_decay": 0.1, "k": 2},
+    "Muon": {"lr": 0.02, "momentum": 0.5, "adjust_lr_fn": "match_rms_adamw"},
     "MetaBalance": {"relax_factor": 0.5},
     "GradVac": {"beta": 0.3, "group_by": "param_group", "seed": 5},
     "PCGrad": {"reduction": "mean", "seed": 5},
@@ -51,6 +52,13 @@ FORMATS = [  # beyond the default ones: the classes, a dtype and the options
     (FIRST_ORDER + WITH_CURVATURE, "bfloat16", {"compensate": False}),
     (("AdamW",), "bfloat16", {"amsgrad": True}),
     (("MetaBalance", *WRAPPERS), "float32", {"num_tasks": ["main", "left", "right"]}),
+    (("Muon",), "bfloat16", {"moments": "8bit", "compensate": "stochastic"}),
+    (("KFAC",), "float32", {"moments": "8bit", "max_factor_size": 16}),
+    (("KFAC",), "float32", {"orthogonalize": True}),
+    (("KFAC",), "bfloat16", {"orthogonalize": True}),
+    (("Muon", "KFAC"), "bfloat16", {"compensate": "stochastic"}),
+    (("AdamW", "Lamb", "RangerLars", "Muon", "KFAC"), "bfloat16", {"ema_decay": 0.75}),
+    (("AdamW",), "float32", {"ema_decay": 0.75, "max_grad_norm": 1.0}),
 ]
 NOISE_WIDTH = 53  # the parameters of the narrow model; a wider one's gradients repeat
 
@@ -91,7 +99,7 @@ def take_steps(optimizer, model, noise):
     for row in noise.to(params[0]):
         optimizer.zero_grad()
         if isinstance(optimizer, fastopt.SecondOrderOptimizer | fastopt.KFAC):
-            inputs = row.flatten()[:32].view(8, 4)
+            inputs = row.flatten()[torch.arange(8 * model[0].in_features) % row.numel()].view(8, -1)
             optimizer.step(lambda x=inputs: F.mse_loss(model(x).float(), x[:, :3].float()).backward())
             continue
         weights = torch.cat([param.flatten() for param in params])

@@ -2,10 +2,11 @@
 
 To record a release, put its checkout first on the path:
 
-    PYTHONPATH=RELEASE python tests/released/sharded_runs.py tests/released/format2_sharded.pt
+    PYTHONPATH=RELEASE python tests/released/sharded_runs.py tests/released/format3_sharded.pt
 """
 
 import inspect
+import math
 import os
 import sys
 import tempfile
@@ -26,22 +27,33 @@ import fastopt
 SAVED_AT, STEPS, RANKS = 3, 6, 2
 PARTS = ("model", "optimizer")
 RUNS = [("AdamW", {}), ("RAdam", {}), ("Lamb", {}), ("RangerLars", {"k": 2}), ("AdamW", {"moments": "8bit"})]
+RUNS += [("Muon", {}), ("AdamW", {"ema_decay": 0.75}), ("KFAC", {}), ("KFAC", {"orthogonalize": True})]
+RUNS += [(name, {"compensate": "stochastic"}) for name in ("AdamW", "Lamb", "Muon")]
 
 
 def build(name, options):
-    """Its odd numbers of rows shard unevenly. Without a process group it is whole."""
+    """Its odd numbers of rows shard unevenly. It is whole without a process group, and for KFAC."""
     torch.manual_seed(0)
+    if name == "KFAC":
+        model = nn.Sequential(nn.Linear(4, 5), nn.Linear(5, 3)).bfloat16()
+        return model, fastopt.KFAC(model, lr=0.02, curvature_interval=2, inverse_interval=2, **options)
     model = nn.Linear(*((128, 33) if "moments" in options else (4, 5)), dtype=torch.bfloat16)
     if dist.is_initialized():
         fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
     return model, getattr(fastopt, name)(model.parameters(), lr=0.02, weight_decay=0.1, **options)
 
 
+def _pattern(shape, step):
+    return ((torch.arange(math.prod(shape)) * 37 + step * 11) % 61 - 30).view(shape).bfloat16() / 16
+
+
 def take_steps(optimizer, model, steps):
     """On gradients that bfloat16 holds exactly, and that no generator has a part in."""
     for step in steps:
+        if isinstance(optimizer, fastopt.KFAC):  # which measures the curvature in this pass
+            model(_pattern((16, 4), step)).backward(_pattern((16, 3), step))
         for param in model.parameters():
-            grad = ((torch.arange(param.numel()) * 37 + step * 11) % 61 - 30).view(param.shape).to(param.dtype) / 16
+            grad = _pattern(param.shape, step)
             is_cut = isinstance(param, DTensor)
             param.grad = distribute_tensor(grad, param.device_mesh, param.placements) if is_cut else grad
         optimizer.step()

@@ -1,7 +1,7 @@
 """The two promises: a release's checkpoints keep loading, and programs written against it keep working.
 
-`runs.py` and `sharded_runs.py` recorded format 1 with commit 6c58379, and format 2 with d549253. Never record them
-again with later code.
+`runs.py` and `sharded_runs.py` recorded format 1 with commit 6c58379, format 2 with d549253 and format 3 with 6bfc4da.
+Never record them again with later code.
 """
 
 import copy
@@ -21,7 +21,8 @@ from tests.support import DEVICE, INTERPRETED, assert_close, assert_same
 
 
 def recorded(name):
-    return {number: torch.load(Path(__file__).with_name(name.format(number)), weights_only=True) for number in (1, 2)}
+    paths = {number: Path(__file__).with_name(name.format(number)) for number in (1, 2, 3)}
+    return {number: torch.load(path, weights_only=True) for number, path in paths.items()}
 
 
 def name_of(run):
@@ -106,7 +107,8 @@ def resume_from_files(run, folder):
     set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
     found = sharded_runs.whole_state(optimizer)
     for own in found["state"].values():
-        own["remainder"] = own["remainder"].short()  # a sharded checkpoint has it in float32 from format 3 on
+        if "remainder" in own:  # a sharded checkpoint has it in float32 from format 3 on
+            own["remainder"] = own["remainder"].to(run["state"]["state"][0]["remainder"].dtype)
     assert_holds(found, run["state"])
     sharded_runs.take_steps(optimizer, model, range(sharded_runs.SAVED_AT, sharded_runs.STEPS))
     assert_same_weights(sharded_runs.whole_weights(model), run)
