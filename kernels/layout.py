@@ -43,7 +43,6 @@ class TensorFacts(NamedTuple):
 class NoiseFacts(NamedTuple):
     """If anything is rounded stochastically, a row ends with these, out of the way of what each program reads."""
 
-    place: int  # of the parameter in its optimizer
     seed: int  # the address of a stochastic weight's, or 0
     first_index: int  # of the shard in the whole tensor
 

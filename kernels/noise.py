@@ -29,9 +29,9 @@ def own_seed(address: tl.tensor, step: tl.tensor, is_stepped: tl.tensor) -> tl.t
 
 
 @inline
-def seed_of(step: tl.tensor, place: tl.tensor, first_index: tl.tensor) -> tl.tensor:
+def seed_of(step: tl.tensor, own_seed: tl.tensor, first_index: tl.tensor) -> tl.tensor:
     """What a shard's elements add their own indices to, before they are hashed."""
-    return mix(mix(step.to(tl.int64)) + place) + first_index
+    return mix(mix(step.to(tl.int64)) + own_seed) + first_index
 
 
 @inline

@@ -107,7 +107,6 @@ class Table:
         self._packed[self.layout.rows_at + row.offset(column) + within : self._groups_at : row.words] = words
 
     def _write_noise_facts(self, batch: Batch) -> None:
-        self._write("place", batch.places)
         self._write("seed", list(map(Tensor.data_ptr, batch.seeds)) or [0] * self.tensors)
         self._write("first_index", batch.first_indices)
 

@@ -472,6 +472,10 @@ def check_fsdp_and_zero():
 
     model = sharded(nn.Linear(2, 2), [])
     assert fsdp.is_fully_sharded(model) and not fsdp.defers_gradient_sync(model)
+    assert fsdp.modules_holding([model.bias]) == [model] and not fsdp.modules_holding([torch.ones(1)])
+    assert list(map(id, fsdp.all_parameters())) == list(map(id, [model.weight, model.bias]))
+    model(torch.ones(1, 2)).sum().backward()
+    assert list(map(id, fsdp.all_parameters())) == list(map(id, [model.bias, model.weight]))
     model.set_requires_gradient_sync(False)
     assert fsdp.defers_gradient_sync(model) and not fsdp.is_fully_sharded(nn.Tanh())
     for original in (False, True):

@@ -6,8 +6,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fastopt.compat import modules
-
 
 def is_flattened(param: Tensor) -> bool:
     """Whether FSDP1 has merged it with others, or cut it from such a flat parameter."""
@@ -25,15 +23,28 @@ def defers_gradient_sync(module: Any) -> bool:
 
 def parameters(module: Any) -> list[tuple[Tensor, Tensor | None]]:
     """Each sharded parameter, which gets the gradient, with the gathered one that is the graph's leaf."""
-    every = (each for group in _groups(module) for each in group.fsdp_params)
-    return [(each.sharded_param, getattr(each, "_unsharded_param", None)) for each in every]
+    return [(each.sharded_param, getattr(each, "_unsharded_param", None)) for each in _records(module)]
 
 
 def modules_holding(params: Iterable[Tensor]) -> list[Any]:
-    """The FSDP2 modules that hold any of these. A parameter does not know its module, so the heap is searched."""
+    """The FSDP2 modules that hold any of these."""
     wanted = set(map(id, params))
-    found = filter(is_fully_sharded, modules.on_the_heap())
-    return [module for module in found if any(id(sharded) in wanted for sharded, _ in parameters(module))]
+    return [module for module in _registered() if any(id(each.sharded_param) in wanted for each in _records(module))]
+
+
+def all_parameters() -> list[Tensor]:
+    """Every parameter that FSDP2 has sharded, in the order of their names. It names them in the first forward pass."""
+    records = [each for module in _registered() for each in _records(module)]
+    return [each.sharded_param for each in sorted(records, key=lambda each: each._param_fqn or "")]
+
+
+def _registered() -> list[Any]:
+    registry = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", ())
+    return list(filter(is_fully_sharded, registry))
+
+
+def _records(module: Any) -> list[Any]:
+    return [each for group in _groups(module) for each in group.fsdp_params]
 
 
 def _groups(module: Any) -> list[Any]:

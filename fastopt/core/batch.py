@@ -87,8 +87,7 @@ class Batch:
         # Stochastic rounding goes by each element's index, and so needs to know where the shards lie.
         self.needs_noise = signature.stochastic or bool(self._coded)
         self.first_indices = list(map(sharding.first_index, self.params)) if self.needs_noise else []
-        self.places = indices  # each parameter's place in the optimizer, which seeds its random bits
-        self.seeds: list[Tensor] = []  # each stochastic weight's seed, which is added to its place
+        self.seeds: list[Tensor] = []  # each stochastic weight's seed
         self.operand_names = tuple(operands.columns)
         self.dtypes = {name: dtype.to_real() for name, dtype in signature.dtypes}
         self._is_wrapped = signature.mesh is not None or any(dtype.is_complex for _, dtype in signature.dtypes)

@@ -1,10 +1,12 @@
-"""An order of an optimizer's parameters that all ranks share, for random bits and for sums over shards."""
+"""An order of an optimizer's parameters that all ranks share, for what they exchange by position."""
 
-from itertools import chain
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from torch import Tensor, nn
 
-from fastopt.compat import modules
+from fastopt.compat import fsdp
 from fastopt.core import sharding
 
 
@@ -16,29 +18,25 @@ def first_places(params: list[Tensor]) -> dict[int, int]:
     return places
 
 
-def agreed_places(params: list[Tensor], groups: list[int], model: nn.Module | None = None) -> list[int]:
-    """Ranks may list their parameters in different orders, as from a set of names, and must still agree.
+def agreed_order(params: list[Tensor], groups: Iterable[Mapping[str, Any]], model: nn.Module | None) -> list[int]:
+    """The parameters' places, in an order that does not depend on how a rank has listed them, as from a set of names.
 
-    So on several ranks, each group goes by its model's order, and the groups by their first parameters. For the usual
-    orders that changes nothing. Comparing orders would take a collective, which some ranks might never join.
+    First come those of the model or of FSDP2's modules, then those that their groups name, and then the rest by their
+    forms. Only among unnamed parameters of one form does the list's order count.
     """
-    places = list(range(len(params)))
-    if len(params) < 2 or sharding.world_size() == 1:
-        return places
-    in_the_model = {key: place for place, key in enumerate(_in_model_order(params, model))}
-    model_places = [in_the_model[id(param)] for param in params]
-    first_of_group: dict[int, int] = {}
-    for group, place in zip(groups, model_places):
-        first_of_group[group] = min(place, first_of_group.get(group, place))
-    order = sorted(places, key=lambda index: (first_of_group[groups[index]], model_places[index]))
-    return sorted(places, key=order.__getitem__)  # where each index stands in that order
+    if sharding.world_size() == 1:
+        return list(range(len(params)))
+    in_a_module = first_places(fsdp.all_parameters() if model is None else list(model.parameters()))
+    names = {id(param): name for group in groups for param, name in zip(group["params"], group.get("param_names", ()))}
+
+    def key(place: int) -> tuple[float, str, str]:
+        param = params[place]
+        return in_a_module.get(id(param), math.inf), names.get(id(param), ""), _form(param)
+
+    return sorted(range(len(params)), key=key)
 
 
-def _in_model_order(params: list[Tensor], model: nn.Module | None) -> list[int]:
-    """The parameters' ids: first those of the module that holds most, and last any that no module holds."""
-    listed = {id(param): place for place, param in enumerate(params)}
-    found = modules.on_the_heap() if model is None else [model]
-    held = ({id(p): name for name, p in each.named_parameters() if id(p) in listed} for each in found)
-    # The heap's own order differs between processes.
-    ordered = sorted(held, key=lambda names: (-len(names), list(names.values()), list(map(listed.get, names))))
-    return list(dict.fromkeys(chain(*ordered, listed)))
+def _form(param: Any) -> str:
+    if nn.parameter.is_lazy(param):
+        return ""
+    return repr((tuple(param.shape), param.dtype, param.placements if sharding.is_sharded_type(param) else None))

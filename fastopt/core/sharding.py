@@ -2,6 +2,7 @@
 
 import math
 import sys
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -140,6 +141,19 @@ def highest(numbers: list[int], param: Tensor, groups: list[Any]) -> list[int]:
     for group in groups:
         dist.all_reduce(message, dist.ReduceOp.MAX, group=group)
     return message.tolist()
+
+
+def is_same_everywhere(value: object, param: Tensor, groups: list[Any]) -> bool:
+    """Whether its `repr` is the same on all ranks that the groups span. It waits for the parameter's device."""
+    checksum = zlib.crc32(repr(value).encode())
+    return sum(highest([checksum, -checksum], param, groups)) == 0
+
+
+def from_first_rank(values: Tensor, param: Tensor, groups: list[Any]) -> Tensor:
+    message = values.to(message_device(param))
+    for group in groups:
+        dist.broadcast(message, group=group, group_src=0)
+    return message.to(values.device)
 
 
 class GroupHandle:

@@ -1,7 +1,6 @@
 """The smaller formats as an optimizer sees them: their slots, their random bits, and their checkpoints."""
 
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
@@ -21,7 +20,6 @@ class WithFormats(WithAlgorithms):
 
     def _set_up_formats(self, moments: str) -> None:
         self.moments, self._seeds = moments, seeds.Seeds()
-        self._places: tuple[list[int], list[int]] = ([], [])  # the ids of the parameters, and their agreed places
 
     def _check_group(self, group: Group) -> None:
         self._moments_of(group)
@@ -97,8 +95,6 @@ class WithFormats(WithAlgorithms):
         self._warn_of_lost_savings(operands)
         plan = super()._make_plan(operands, earlier)
         self._seeds.give_to(plan, self.state)
-        for batch in filter(attrgetter("needs_noise"), plan.batches):
-            batch.places = list(map(self._agreed_places(operands).__getitem__, batch.indices))
         return plan
 
     def _members(self, operands: Operands, earlier: dict[int, Signature]) -> dict[int, Signature]:
@@ -108,13 +104,10 @@ class WithFormats(WithAlgorithms):
         is_sharded = any(signature.mesh is not None for signature in members.values())
         if not (has_sums and is_sharded) and self._replicas is None:
             return members
-        return {index: members[index] for index in sorted(members, key=self._agreed_places(operands).__getitem__)}
+        return {index: members[index] for index in self._agreed_order(operands.params) if index in members}
 
-    def _agreed_places(self, operands: Operands) -> list[int]:
-        ids = list(map(id, operands.params))
-        if ids != self._places[0]:
-            self._places = ids, places.agreed_places(operands.params, operands.groups)
-        return self._places[1]
+    def _agreed_order(self, params: list[Tensor]) -> list[int]:
+        return places.agreed_order(params, self.param_groups, None)
 
     def _warn_of_lost_savings(self, operands: Operands) -> None:
         asks = [self._moments_of(group) == "8bit" for group in self.param_groups]

@@ -1,11 +1,9 @@
 """What a distributed run means for the tasks' backward passes, and the set-ups that cannot be right."""
 
-import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -78,21 +76,23 @@ class Replicas(sharding.DataParallelGroup):
     def compare_tasks(self, tasks: Tasks, managed: Sequence[Tensor]) -> None:
         """Check once that the ranks agree on the tasks and the parameters, before any message goes by their order."""
         groups = [] if self._has_compared_tasks else self.groups_of(managed)
-        if groups and not _is_same(tasks, managed[0], groups):
+        if groups and not sharding.is_same_everywhere(tasks, managed[0], groups):
             raise RuntimeError(f"This rank has {tasks}, and another has others. Pass the same num_tasks on all ranks.")
-        order = places.agreed_places(list(managed), [0] * len(managed), self.model) if groups else None
-        if groups and not _is_same(order, managed[0], groups):
+        if groups and not sharding.is_same_everywhere(self._order_of(managed), managed[0], groups):
             raise RuntimeError(
                 "The ranks list their parameters in different orders, so their gradients would be mixed up. Build the "
                 "groups from model.named_parameters(), or from sorted names, and not from a set."
             )
         self._has_compared_tasks = True
 
+    def _order_of(self, managed: Sequence[Tensor]) -> list[int]:
+        """The managed parameters' places, in the order in which the model has them."""
+        listed = places.first_places(list(managed))
+        return [listed[id(param)] for param in self._model_parameters(managed) if id(param) in listed]
+
     def from_first_rank(self, values: Tensor, params: Sequence[Tensor]) -> Tensor:
-        sent = values.to(sharding.message_device(params[0])) if (groups := self.groups_of(params)) else values
-        for group in groups:
-            dist.broadcast(sent, group=group, group_src=0)
-        return sent.to(values.device)
+        groups = self.groups_of(params)
+        return sharding.from_first_rank(values, params[0], groups) if groups else values
 
     def listed_alike(self, managed: Sequence[Tensor], anew: bool) -> list[Tensor]:
         """The managed parameters and, if every rank has the same model around them, its others."""
@@ -100,7 +100,7 @@ class Replicas(sharding.DataParallelGroup):
             self._offered = self._model_parameters(managed)
             shapes = [tuple(param.shape) for param in self._offered]
             # They differ if, for one, a single rank keeps an averaged copy of the model.
-            self._agreed = self._offered if _is_same(shapes, managed[0], [self.group]) else []
+            self._agreed = self._offered if sharding.is_same_everywhere(shapes, managed[0], [self.group]) else []
         return list(dict.fromkeys([*managed, *self._agreed]))
 
     def have_joined_the_model(self, params: Sequence[Tensor], managed: Sequence[Tensor]) -> bool:
@@ -123,11 +123,6 @@ class Replicas(sharding.DataParallelGroup):
         twins = Counter(key for key, _ in keyed)  # roots that nothing tells apart have no such order
         ordered = sorted((pair for pair in keyed if twins[pair[0]] == 1), key=lambda pair: pair[0])
         return _ready(dict.fromkeys(param for _, root in ordered for param in root.parameters()))
-
-
-def _is_same(value: object, param: Tensor, groups: list[Any]) -> bool:
-    checksum = zlib.crc32(repr(value).encode())
-    return sum(sharding.highest([checksum, -checksum], param, groups)) == 0
 
 
 def _ready(params: Iterable[Tensor]) -> list[Tensor]:

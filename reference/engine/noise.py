@@ -19,9 +19,9 @@ def mix(x: Any) -> Any:
 class Noise:
     """Random bits for the elements of a tensor, or of the piece of it that starts at the index `first`."""
 
-    def __init__(self, step: Tensor | float, place: Tensor | int, first: int, like: Tensor) -> None:
-        seed = mix(mix(step.long() if isinstance(step, Tensor) else int(step)) + place)
-        self._hashes = mix(seed + torch.arange(first, first + like.numel(), device=like.device)).view(like.shape)
+    def __init__(self, step: Tensor | float, seed: Tensor | int, first: int, like: Tensor) -> None:
+        start = mix(mix(step.long() if isinstance(step, Tensor) else int(step)) + seed)
+        self._hashes = mix(start + torch.arange(first, first + like.numel(), device=like.device)).view(like.shape)
 
     def uniform(self, column: str) -> Tensor:
         """Multiples of 2⁻¹⁶ in [0, 1)."""

@@ -69,8 +69,8 @@ class WorkingTensors:
             if slot.kind == "counter":
                 setattr(state, slot.key, number(row[slot.key].add_(1).to(scalar_dtype(batch.device))))
         if batch.needs_noise:
-            place = batch.places[update.place] + (batch.seeds[update.place] if batch.seeds else 0)
-            state.noise = Noise(state.step, place, first + batch.first_indices[update.place], like=row["weight"])
+            seed = batch.seeds[update.place] if batch.seeds else 0
+            state.noise = Noise(state.step, seed, first + batch.first_indices[update.place], like=row["weight"])
         return state
 
 

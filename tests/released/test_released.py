@@ -62,6 +62,13 @@ def assert_same_weights(found, run):
     return spacing
 
 
+def draw_the_released_bits(optimizer):
+    """Those releases added each parameter's place to its seed. Where there is none, only place 0 has 8-bit moments."""
+    for place, param in enumerate(param for group in optimizer.param_groups for param in group["params"]):
+        if getattr(optimizer, "compensate", None) == "stochastic":
+            optimizer._seeds.assign(param, optimizer._seeds.number_of(param) + place)
+
+
 def resume(run, backend, key="state_dict"):
     options = run.get("options", {})
     model = runs.new_model(run["dtype"], options).to(DEVICE)
@@ -70,6 +77,7 @@ def resume(run, backend, key="state_dict"):
     optimizer.load_state_dict(copy.deepcopy(run[key]))
     if key == "state_dict":
         assert_holds(optimizer.state_dict(), run[key])
+    draw_the_released_bits(optimizer)
     runs.take_steps(optimizer, model, run["noise"])
 
     spacing = assert_same_weights(model.state_dict(), run)
@@ -77,9 +85,9 @@ def resume(run, backend, key="state_dict"):
     found = optimizer.state_dict()["state"]
     for index, state in run["final_state"].items():
         for name in state.keys() - {"remainder", "curvature"}:
-            assert_close(
-                torch.as_tensor(found[index][name]).cpu(), torch.as_tensor(state[name]), 2e-6 if exact else 5 * spacing
-            )
+            pair = (torch.as_tensor(each[name]).cpu() for each in (found[index], state))
+            pair = (each.float() if each.dtype == torch.float64 else each for each in pair)  # without any seed
+            assert_close(*pair, 2e-6 if exact else 5 * spacing)
 
 
 @in_each_release("run", "runs", name_of)
@@ -110,6 +118,7 @@ def resume_from_files(run, folder):
         if "remainder" in own:  # a sharded checkpoint has it in float32 from format 3 on
             own["remainder"] = own["remainder"].to(run["state"]["state"][0]["remainder"].dtype)
     assert_holds(found, run["state"])
+    draw_the_released_bits(optimizer)
     sharded_runs.take_steps(optimizer, model, range(sharded_runs.SAVED_AT, sharded_runs.STEPS))
     assert_same_weights(sharded_runs.whole_weights(model), run)
 

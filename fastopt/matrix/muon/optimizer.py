@@ -8,7 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from fastopt.compat import ddp
 from fastopt.compat.dynamo import never_compiled
-from fastopt.core import checks, held_model, selection, sharding
+from fastopt.core import checks, held_model, places, selection, sharding
 from fastopt.core.batch import Operands, Signature
 from fastopt.core.declarations import Algorithm, Slot
 from fastopt.core.docstrings import documented
@@ -17,6 +17,7 @@ from fastopt.first_order.base import FirstOrderOptimizer
 from fastopt.first_order.fused_adamw import FUSED_ADAMW
 from fastopt.matrix import routing
 from fastopt.matrix.muon import summary
+from fastopt.matrix.muon.replicas import Pairing
 from fastopt.reference.adamw import ADAMW, PLAIN_ADAMW
 from fastopt.reference.muon import MUON, QUINTIC
 
@@ -116,6 +117,7 @@ class Muon(FirstOrderOptimizer):
         self._skip_layers: list[str | type] = []
         self._process_group = None if process_group in (None, False) else sharding.GroupHandle(process_group)
         self._replicas, self._has_looked_for_join = self._process_group, False
+        self._pairing = None if self._replicas is None else Pairing(self._replicas)
         clipping = {"max_grad_norm": max_grad_norm, "skip_nonfinite": skip_nonfinite, "clip_group": clip_group}
         super().__init__(params, defaults, backend, compensate, fused_amp, moments, ema_decay=ema_decay, **clipping)
 
@@ -263,7 +265,19 @@ class Muon(FirstOrderOptimizer):
         if self._replicas is not None and not self._has_looked_for_join:
             self._notices.of_uneven_inputs(ddp.on_the_heap())
             self._has_looked_for_join = True
+        if self._pairing is not None and self._pairing.update(self._whole_matrices()):
+            self._plan = None  # which has them in the last order
         super()._step()
+
+    def _whole_matrices(self) -> list[Tensor]:
+        members = ((param, group) for group in self.param_groups for param in group["params"])
+        matrices = (param for param, group in members if self._algorithm_of(param, group) is MUON)
+        return [matrix for matrix in dict.fromkeys(matrices) if not sharding.is_sharded_type(matrix)]
+
+    def _agreed_order(self, params: list[Tensor]) -> list[int]:
+        order = places.agreed_order(params, self.param_groups, self._model)
+        paired = {} if self._pairing is None else self._pairing.places
+        return sorted(order, key=lambda place: paired.get(params[place], -1))
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_model": None}  # which may not pickle, as under FSDP2
