@@ -1,9 +1,8 @@
 """Bringing each matrix of a stack whole to one rank, and its result back to all the ranks that hold it."""
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -42,30 +41,21 @@ def own_shard_shape(mesh: Any, axes: Sequence[int], cuts: Sequence[Cut]) -> tupl
 
 
 class Peers:
-    """The ranks that hold the shards of the same matrices as this one. Calling it sums a tensor over them."""
+    """The ranks that hold the shards of the same matrices as this one. Calling it sums a tensor over them.
+
+    They use only the mesh's own groups, since all ranks of the world would have to join in making another.
+    """
 
     def __init__(self, mesh: Any, mesh_dims: tuple[int, ...]) -> None:
-        self.mesh, self._mesh_dims = mesh, mesh_dims
-        coordinate = mesh.get_coordinate()
-        self._grid = mesh.mesh[tuple(slice(None) if dim in mesh_dims else coordinate[dim] for dim in range(mesh.ndim))]
-        if len(mesh_dims) == 1:
-            self.group = mesh.get_group(mesh_dims[0])
-        else:
-            self.group = _group_of(dist.group.WORLD, tuple(sorted(self._grid.flatten().tolist())))
-        self.order_for = functools.cache(self._order_for)
-
-    def _order_for(self, cuts: tuple[Cut, ...]) -> list[int]:
-        """The peers' ranks in their group, in the order of the shards that those cuts make."""
-        grid = self._grid.permute([self._mesh_dims.index(cut.mesh_dim) for cut in cuts])
-        return [dist.get_group_rank(self.group, rank) for rank in grid.flatten().tolist()]
+        self.mesh, self.groups = mesh, {dim: mesh.get_group(dim) for dim in mesh_dims}
+        self.ranks = {}  # along each dimension, as its group numbers them, which may be in another order
+        for dim, group in self.groups.items():
+            line = list(mesh.get_coordinate())
+            line[dim] = slice(None)
+            self.ranks[dim] = [dist.get_group_rank(group, rank) for rank in mesh.mesh[tuple(line)].tolist()]
 
     def __call__(self, values: Tensor) -> Tensor:
-        return sharding.sum_on_mesh(self.mesh, [self.group], values)
-
-
-@functools.cache
-def _group_of(world: Any, ranks: tuple[int, ...]) -> Any:
-    return world if len(ranks) == world.size() else dist.new_group(list(ranks), use_local_synchronization=True)
+        return sharding.sum_on_mesh(self.mesh, list(self.groups.values()), values)
 
 
 class Exchange:
@@ -84,10 +74,6 @@ class Exchange:
         """
         yield stack.unflatten(2, self._shape), range(len(stack))
 
-    def _shares(self, stack: Tensor) -> list[range]:
-        bounds = [-(-len(stack) * rank // self.ranks) for rank in range(self.ranks + 1)]
-        return list(map(range, bounds, bounds[1:]))
-
 
 class AmongReplicas(Exchange):
     """Every rank has every matrix, so only the results travel."""
@@ -98,7 +84,7 @@ class AmongReplicas(Exchange):
 
     @contextmanager
     def whole(self, stack: Tensor) -> Iterator[tuple[Tensor, range]]:
-        own_share = self._shares(stack)[dist.get_rank(self._group)]
+        own_share = _shares(len(stack), self.ranks)[dist.get_rank(self._group)]
         yield stack[own_share.start : own_share.stop].unflatten(2, self._shape), own_share
         # A sum with zeros works in place and for uneven shares. An all-gather would need padding to equal ones.
         stack[: own_share.start].zero_()
@@ -107,56 +93,54 @@ class AmongReplicas(Exchange):
 
 
 class AmongShards(Exchange):
-    """Each rank has a shard of every matrix. It takes one all-to-all there, and one back."""
+    """Each rank has a shard of every matrix. Each cut is undone by one all-to-all, and made again by another."""
 
     def __init__(self, shape: tuple[int, int], peers: Peers, axes: tuple[int, ...], cuts: tuple[Cut, ...]) -> None:
         super().__init__(shape)
-        self._peers, self._cuts, self._order = peers, cuts, peers.order_for(cuts)
-        shards = dict(zip(self._order, _split(torch.empty(0, 0, *axes, device="meta"), cuts)))
-        self.ranks = len(shards)
-        self._shard_shapes = [shards[rank].shape[2:] for rank in range(self.ranks)]
+        self._peers, self.ranks = peers, math.prod(cut.parts for cut in cuts)
+        self._cuts = [(cut, own_shard_shape(peers.mesh, axes, cuts[:made])) for made, cut in enumerate(cuts)]
 
     @contextmanager
     def whole(self, stack: Tensor) -> Iterator[tuple[Tensor, range]]:
-        group, shares = self._peers.group, self._shares(stack)
-        own_share = shares[dist.get_rank(group)]
-        shapes = [(len(own_share), stack.shape[1], *shape) for shape in self._shard_shapes]
-        sent, received = [len(share) * stack[0].numel() for share in shares], list(map(math.prod, shapes))
+        indices = range(len(stack))
+        with ExitStack() as cuts:
+            for cut, uncut_shape in reversed(self._cuts):
+                stack, share = cuts.enter_context(_without_cut(stack, self._peers, cut, uncut_shape))
+                indices = indices[share.start : share.stop]
+            yield stack.unflatten(2, self._shape), indices
 
-        message = sharding.as_message(self._peers.mesh, stack).view(-1)
-        arrived = message.new_empty(sum(received))
-        dist.all_to_all_single(arrived, message, received, sent, group=group)
-        by_rank = [part.view(shape) for part, shape in zip(arrived.split(received), shapes)]
-        shards = [by_rank[rank] for rank in self._order]
-        joined = _join(shards, self._cuts).to(stack.device)
 
-        yield joined.view(*joined.shape[:2], *self._shape), own_share
+@contextmanager
+def _without_cut(stack: Tensor, peers: Peers, cut: Cut, shape: tuple[int, ...]) -> Iterator[tuple[Tensor, range]]:
+    """Gives this rank's share of the stack, with the pieces that the cut has made joined to that `shape`."""
+    group, ranks = peers.groups[cut.mesh_dim], peers.ranks[cut.mesh_dim]
+    shares, sizes = _shares(len(stack), cut.parts), _chunk_sizes(shape[cut.axis], cut.parts)
+    own_share = shares[dist.get_rank(group)]
+    before, after = (len(own_share), stack.shape[1], *shape[: cut.axis]), shape[cut.axis + 1 :]
+    shapes = [(*before, sizes[ranks.index(rank)], *after) for rank in range(cut.parts)]
+    sent, received = [len(share) * math.prod(stack.shape[1:]) for share in shares], list(map(math.prod, shapes))
 
-        copy_each(shards, _split(joined, self._cuts))
-        dist.all_to_all_single(message, arrived, sent, received, group=group)
-        if message.device != stack.device:
-            stack.copy_(message.view(stack.shape))
+    message = sharding.as_message(peers.mesh, stack).view(-1)
+    arrived = message.new_empty(sum(received))
+    dist.all_to_all_single(arrived, message, received, sent, group=group)
+    by_rank = [part.view(shape) for part, shape in zip(arrived.split(received), shapes)]
+    pieces = [by_rank[rank] for rank in ranks]
+    joined = torch.cat(pieces, len(before)).contiguous().to(stack.device)  # `cat` may infer channels_last
+
+    yield joined.flatten(2), own_share
+
+    copy_each(pieces, joined.split(sizes, len(before)))
+    dist.all_to_all_single(message, arrived, sent, received, group=group)
+    if message.device != stack.device:
+        stack.copy_(message.view(stack.shape))
+
+
+def _shares(matrices: int, ranks: int) -> list[range]:
+    bounds = [-(-matrices * rank // ranks) for rank in range(ranks + 1)]
+    return list(map(range, bounds, bounds[1:]))
 
 
 def _chunk_sizes(size: int, parts: int) -> list[int]:
     """The sizes that `torch.chunk` gives. The last ones may be short, or empty."""
     full = -(-size // parts)
     return [max(0, min(full, size - part * full)) for part in range(parts)]
-
-
-def _split(whole: Tensor, cuts: Sequence[Cut]) -> list[Tensor]:
-    """Views of the shards of [matrices, arrays, a matrix's axes]."""
-    if not cuts:
-        return [whole]
-    axis = 2 + cuts[0].axis
-    chunks = whole.split(_chunk_sizes(whole.shape[axis], cuts[0].parts), axis)
-    return [shard for chunk in chunks for shard in _split(chunk, cuts[1:])]
-
-
-def _join(shards: list[Tensor], cuts: Sequence[Cut]) -> Tensor:
-    """The reverse of `_split`."""
-    if not cuts:
-        return shards[0]
-    each = len(shards) // cuts[0].parts
-    chunks = [_join(shards[first : first + each], cuts[1:]) for first in range(0, len(shards), each)]
-    return torch.cat(chunks, 2 + cuts[0].axis).contiguous()  # `cat` may infer channels_last

@@ -1,5 +1,6 @@
 """Muon on several real processes, against the iteration in float64."""
 
+import datetime
 from unittest import mock
 
 import pytest
@@ -81,10 +82,10 @@ def test_each_matrix_is_orthogonalised_whole_with_two_collectives_a_stack(size, 
 
 def check_meshes(backend):
     mesh = DeviceMesh("cpu", [[0, 2], [1, 3]])
-    for placements in [(Shard(0), Shard(1)), (Replicate(), Shard(0)), (Shard(1), Shard(1))]:
+    for *placements, cuts in [(Shard(0), Shard(1), 2), (Replicate(), Shard(0), 1), (Shard(1), Shard(1), 2)]:
         params = distributed([(7, 19)] * 3, mesh, placements)
         optimizer = fastopt.Muon(params, **FORGETFUL, backend=backend)
-        assert step_and_check(optimizer, params, backend).collectives.count("alltoall_base_") == 2
+        assert step_and_check(optimizer, params, backend).collectives.count("alltoall_base_") == 2 * cuts
         assert_same_on_all_ranks(weights(nn.ParameterList(params)))
 
     # The last rank has none of the three experts.
@@ -108,9 +109,24 @@ def check_fsdp_over_tensor_parallelism(shape):
     step_and_check(fastopt.Muon(params, **FORGETFUL), params, "reference")
 
 
-@pytest.mark.parametrize("shape", [(1, 2, 2), (2, 2, 2)], ids=["the world", "a group of its own"])
+@pytest.mark.parametrize("shape", [(1, 2, 2), (2, 2, 2)], ids=["the world", "two replicas"])
 def test_fsdp2_over_tensor_parallelism(shape, ranks):
     ranks(4 * shape[0], check_fsdp_over_tensor_parallelism, shape)
+
+
+def check_a_later_group():
+    """The last rank is a pipeline stage with no matrix that is cut twice."""
+    mesh = DeviceMesh("cpu", [[0, 1], [2, 3]])
+    params = distributed([(4, 6)], mesh, [Shard(0), Shard(1)]) if dist.get_rank() < 4 else zeros([(4, 6)])
+    step_and_check(fastopt.Muon(params, **FORGETFUL), params, "reference")
+    group = dist.new_group([0, 4], timeout=datetime.timedelta(seconds=20))
+    if dist.get_rank() in (0, 4):
+        dist.all_reduce(total := torch.ones(()), group=group)
+        assert total == 2
+
+
+def test_a_step_on_some_ranks_spoils_no_group_that_is_made_later(ranks):
+    ranks(5, check_a_later_group)
 
 
 def check_replicas(backend):
