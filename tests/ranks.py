@@ -37,7 +37,7 @@ def run_rank(rank, size, folder, function, arguments, on_gpus, warning_filters):
             launched = torch.tensor(len(kernels), device="cuda" if on_gpus else "cpu")
             dist.all_reduce(launched)
             assert launched, "this kernel test launched no kernel"
-        dist.barrier()
+        dist.barrier(device_ids=[rank] if on_gpus else None)  # NCCL's warns unless it is told the device
     except BaseException:
         (folder / f"rank{rank}.txt").write_text(f"rank {rank}: {traceback.format_exc()}")
         os._exit(1)

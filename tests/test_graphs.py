@@ -36,6 +36,16 @@ def captured(call, **options):
     return graph
 
 
+def warmed_up(call):
+    """A new stream, on which the call has run."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        call()
+    torch.cuda.current_stream().wait_stream(stream)
+    return stream
+
+
 def network():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 2)).cuda()
@@ -66,11 +76,9 @@ def test_a_captured_step_replays_around_eager_steps_and_loads(cls, first_mode, m
     )
     give_gradients(params, 0)
     with first_mode():
-        optimizer.step()
+        stream = warmed_up(optimizer.step)
     train(plain, expected, 1)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        optimizer.step()
+    graph = captured(optimizer.step, stream=stream)
     for step in range(8):
         for rate in rates:
             rate.mul_(0.9)
@@ -128,10 +136,34 @@ def test_a_pool_serves_a_new_graph_after_the_old_one_is_dropped(cls, backend):
     optimizer, plain = cls(params, backend=backend), cls(expected, backend=backend)
     train(optimizer, params, 1), train(plain, expected, 1)
     for _ in range(2):
-        captured(optimizer.step, pool=pool).replay()
+        captured(optimizer.step, pool=pool, stream=warmed_up(optimizer.step)).replay()
         gc.collect()
-        plain.step()
+        plain.step(), plain.step()
     assert_same(params, expected)
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_capture_of_products_needs_a_warm_stream_of_its_own(backend):
+    params, expected = parameters(SHAPES), parameters(SHAPES)
+    optimizer, plain = fastopt.Muon(params, backend=backend), fastopt.Muon(expected, backend=backend)
+    stream = warmed_up(lambda: train(optimizer, params, 1))
+
+    def assert_refused(stream):
+        with pytest.raises(RuntimeError, match="a stream of its own"):
+            captured(optimizer.step, stream=stream)
+
+    assert_refused(torch.cuda.Stream(priority=-1))  # from a pool that no test has stepped on
+    two_steps = captured(lambda: (optimizer.step(), optimizer.step()), stream=stream)
+    two_steps.replay()
+    train(plain, expected, 1), plain.step(), plain.step()
+    assert_same(params, expected)
+    if hasattr(two_steps, "get_currently_capturing_graph"):  # the versions that free the workspace with a graph
+        torch.cuda.synchronize()
+        assert_refused(stream)
+        del two_steps
+        gc.collect()
+        assert_refused(stream)
+        assert_same(params, expected)
 
 
 @pytest.mark.parametrize("elsewhere", ["cpu", "cuda:1"])
@@ -222,8 +254,9 @@ def test_muons_graphs_outlive_the_rounds_that_they_were_captured_with(monkeypatc
     monkeypatch.setattr("fastopt.kernels.matrices.LARGEST_ROUND", 1000)
     params, expected = (parameters([(12, 40), (12, 40), (16, 16)]) for _ in range(2))
     optimizer, plain = fastopt.Muon(params), fastopt.Muon(expected)
-    train(optimizer, params, 1), train(plain, expected, 1)
-    graph, grads = captured(optimizer.step), [params[0].grad, expected[0].grad]
+    stream = warmed_up(lambda: train(optimizer, params, 1))
+    train(plain, expected, 1)
+    graph, grads = captured(optimizer.step, stream=stream), [params[0].grad, expected[0].grad]
     params[0].grad = expected[0].grad = None
     optimizer.step(), plain.step()
     gc.collect()

@@ -69,7 +69,11 @@ def full_precision(*devices: torch.device) -> Iterator[None]:
 
 @contextmanager
 def float32_sums() -> Iterator[None]:
-    """cuBLAS adds up float16 products in float32. By default it may add the parts of a long sum in float16."""
+    """cuBLAS accumulates float16 products in float32, whatever the user has set.
+
+    It may cut a long sum into parts. For one matrix this has it add those in float32 too. PyTorch's product of a stack
+    of several never reads that setting, so cuBLAS may round their parts to float16.
+    """
     settings: Any = torch.backends.cuda.matmul
     reduction = settings.allow_fp16_reduced_precision_reduction, settings.allow_fp16_reduced_precision_reduction_split_k
     accumulation = settings.allow_fp16_accumulation

@@ -1,9 +1,12 @@
 """The host's calls for CUDA devices, streams and graphs, which CPU tensors cannot exercise."""
 
+import weakref
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
+
+from fastopt.compat import graphs
 
 OLDEST_CAPABILITY = (7, 5)  # a T4's
 _OLDEST_THAT_TRITON_SUPPORTS = (8, 0)
@@ -12,6 +15,8 @@ _NOTHING = nullcontext()
 
 # A graph may be replayed at any later time, and nothing tells us when it is dropped.
 _owned_by_graphs: list[object] = []
+# The streams on which a step has run matrix products, each with the graph that has captured such a step there since.
+_warm_streams: dict[torch.cuda.Stream, weakref.ref | None] = {}
 
 
 def is_nvidia(device: torch.device) -> bool:
@@ -45,6 +50,28 @@ def is_capturing(device: torch.device) -> bool:
 def is_in_a_capture() -> bool:
     """Whether a CUDA graph is being captured on the current GPU, wherever the caller's own tensors are."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def check_stream_for_products(owner: str, device: torch.device) -> None:
+    """Refuse a capture that would leave cuBLAS's workspace in a graph's memory, or share it with another graph.
+
+    Each stream has one, which its first product allocates. PyTorch may free it when any graph of that stream is dropped.
+    """
+    stream = torch.cuda.current_stream(device)
+    captured = _warm_streams.get(stream)
+    earlier = captured and captured()
+    if not is_capturing(device):
+        if earlier is None:
+            _warm_streams[stream] = None
+        return
+    graph = graphs.being_captured()
+    if stream not in _warm_streams or (captured is not None and earlier is not graph):
+        raise RuntimeError(
+            f"A CUDA graph of {owner}'s step needs a stream of its own, on which an eager step has just run. Otherwise "
+            "cuBLAS's workspace could be freed while the graph uses it. Make a new torch.cuda.Stream for each graph, "
+            "take a step under torch.cuda.stream(stream), and capture with torch.cuda.graph(graph, stream=stream)."
+        )
+    _warm_streams[stream] = graph and weakref.ref(graph)
 
 
 def upload(host: Tensor, device: torch.device) -> Tensor:

@@ -8,12 +8,18 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from fastopt.core import backends, config, sharding
+from fastopt.core import backends, config, cuda, sharding
 from fastopt.core.batch import Batch
 from fastopt.core.plan import Plan
 from fastopt.core.stages import OverAllTensors, Part, Stages, Step
 
 SumOverAll = Callable[[Plan, dict[Batch, Tensor]], Tensor]
+
+
+def check_streams(owner: str, plan: Plan) -> None:
+    for batch in plan.batches:
+        if batch.matrices and batch.device.type == "cuda" and batch.having("grad", batch.params):
+            cuda.check_stream_for_products(owner, batch.device)
 
 
 def dry_run(plan: Plan, parts: Mapping[str, Part], step: Step, backend: str) -> None:

@@ -107,6 +107,7 @@ class FirstOrderOptimizer(WithAverage, WithClipping, WithFormats):
             is_captured = cuda.is_in_a_capture()
             if is_captured:
                 self._refuse_a_partial_capture(plan)
+            driver.check_streams(self._name, plan)
             seeded = self._seeds.draw(plan) if self._seeds.are_due and not is_captured else []
             clipping = self._clipping(plan) if needs_the_norm else None
             shortcut = self._shortcut if self.backend == "auto" else None

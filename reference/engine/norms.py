@@ -21,8 +21,7 @@ def squared_norm(tensor: Tensor) -> Tensor:
     """Σx² as a float64 scalar, accurate at any size."""
     values, wide = memory_order(tensor), scalar_dtype(tensor.device)
     if values.numel() <= 8 * _ROW:
-        values = values.double() if wide == torch.float64 else values.float()
-        return values.dot(values)
+        return values.to(wide).square().sum()  # `dot` would bring cuBLAS's workspace into a CUDA graph
     tail = values.numel() % _ROW
     norms = torch.linalg.vector_norm(values[tail:].view(-1, _ROW), dim=1, dtype=working_dtype(values.dtype))
     return squared_norm(norms) + squared_norm(values[:tail]) if tail else squared_norm(norms)

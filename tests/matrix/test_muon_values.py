@@ -27,6 +27,7 @@ from tests.support import (
     exact,
     flattened,
     give_gradients,
+    needs_gpu,
     parameters,
     randn,
     train,
@@ -60,6 +61,15 @@ def test_it_is_pytorchs_muon_to_within_that_ones_bfloat16():
     ours, theirs, start = (parameters([(24, 48), (48, 24)]) for _ in range(3))
     train(fastopt.Muon(ours, lr=0.1), ours, 5), train(torch.optim.Muon(theirs, lr=0.1), theirs, 5)
     assert all(error_of(a - first, (b - first).double()) < 0.03 for a, b, first in zip(ours, theirs, start))
+
+
+@needs_gpu
+@pytest.mark.kernel
+def test_a_stack_with_long_sums_is_as_accurate_as_one_matrix():
+    """cuBLAS is likeliest to cut a sum into parts for LoRA's shapes, and may add a stack's parts in float16."""
+    params = zeros([(8, 4096)] * 16 + [(4096, 8)] * 16)
+    for param in train(fastopt.Muon(params, lr=1, backend="triton"), params, 1):
+        assert_near(param, first_step(param.grad), "triton")
 
 
 def test_float64_stays_float64():

@@ -1,4 +1,7 @@
-"""The cases of this folder with a GPU for each rank. On a mock there is no NCCL, and only gloo runs."""
+"""The cases of this folder with a GPU for each rank. On a mock there is no NCCL, and only gloo runs.
+
+As "cuda:gloo" it serves only tensors on a GPU, as NCCL does.
+"""
 
 import itertools
 
@@ -20,7 +23,7 @@ from tests.support import ALGORITHMS, IS_UNSUPPORTED_GPU
 pytestmark = [pytest.mark.kernel, pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")]
 
 
-@pytest.fixture(params=["nccl", "gloo"])
+@pytest.fixture(params=["nccl", "cuda:gloo"])
 def transport(request):
     if IS_UNSUPPORTED_GPU:
         pytest.skip("the GPUs are old, or not NVIDIA's")
