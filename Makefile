@@ -32,12 +32,12 @@ on-the-mock: $(VENV)/.dev
 	$(ON_MOCK_GPUS) $(PYTEST) tests/stacks/test_gpus.py
 
 compiled: $(VENV)/.dev $(OLDEST_TRITON)
-	$(PYTEST) $(ON_TWO_CORES) tests/compiled -m "not exhaustive"
+	$(PYTEST) $(ON_TWO_CORES) tests/kernels -m "not exhaustive"
 
 # The rest of what the targets above take samples of.
 test-exhaustive: $(VENV)/.dev $(OLDEST_TRITON)
 	$(PYTEST) $(ON_TWO_CORES) -m "kernel or exhaustive"
-	$(PYTEST) $(ON_TWO_CORES) tests/compiled -m exhaustive
+	$(PYTEST) $(ON_TWO_CORES) tests/kernels -m exhaustive
 	$(ON_MOCK_GPUS) $(PYTEST) $(ON_TWO_CORES) tests/test_pretrained.py -m exhaustive
 	PYTHONPATH=$(OLDEST_TRITON) $(ON_MOCK_GPUS) $(PYTEST) $(ON_TWO_CORES) tests/test_pretrained.py
 

@@ -1,4 +1,4 @@
-"""Check the kernels against the reference, time each optimizer beside its peers on one model, and save the results."""
+"""Check the backends against the reference, time each optimizer beside its peers on one model, and save the results."""
 
 import argparse
 import importlib.metadata
@@ -22,6 +22,7 @@ from fastopt.core import backends
 
 SUITES = [
     "whole",
+    "bfloat16",
     "muon",
     "step",
     "host",
@@ -91,6 +92,7 @@ def _overview(results: report.Results) -> list[str]:
 def _details(results: report.Results, suites: list[str]) -> list[str]:
     sections = [report.first_steps(results)] if "first_step" in results else []
     sections += [digests.muon_counts(results)] if "muon_counts" in results else []
+    sections += [] if report.on_gpu(results) else [digests.compiled_steps(results)]
     sections += [targets.verdicts(results), report.losses(results), report.machine(results)]
     sections.append(report.costs(results, [suite for suite in suites if suite != "size" or len(suites) == 1]))
     if suites == ["tune"]:
@@ -119,17 +121,19 @@ def main() -> int:
     suites = ["tune"] if arguments.tune else SUITES if arguments.all else arguments.only or [workloads.OVERVIEW]
     checks_first = not (arguments.tune or arguments.only or arguments.quick)
     if checks_first and subprocess.run([sys.executable, "-m", "fastopt"]).returncode:
-        print("The kernels' check failed, so nothing was timed.")
+        print("The check of the backends failed, so nothing was timed.")
         return 1
     if device.type == "cpu" and has_triton:
         standin.install()
+    timing.keep_freed_memory()
     results = {"machine": _machine(device, arguments.quick)}
-    has_kernels = has_triton if device.type == "cpu" else backends.choose("auto", device).package == backends.KERNELS
+    has_kernels = has_triton if device.type == "cpu" else backends.on(device).package == backends.KERNELS
     if checks_first and arguments.all and has_kernels:
         print("\nTiming the first steps' compilation", flush=True)
         results["first_step"] = first_step.measure()
 
-    if "muon" in suites and has_triton and not arguments.quick:
+    needs_counts = arguments.all or device.type == "cpu"  # which take no GPU, and so none of its time
+    if "muon" in suites and needs_counts and has_triton and not arguments.quick:
         results["muon_counts"] = muon.counts()
 
     path = arguments.json or Path("results", f"{device.type if arguments.all or arguments.only else suites[0]}.json")

@@ -1,4 +1,4 @@
-"""`python -m fastopt`: check an installation by training a small model on both backends."""
+"""`python -m fastopt`: check an installation by training a small model on each backend."""
 
 import importlib.metadata
 import importlib.util
@@ -20,6 +20,8 @@ from fastopt.first_order import registry
 STEPS = 7  # past RAdam's switch and Lookahead's first synchronisation
 TOLERANCE = 1e-4  # of the distance that the weights travel
 FLOAT16_TOLERANCE = 0.02  # Muon's kernels iterate in float16, and later gradients carry the difference on
+
+CPU = torch.device("cpu")
 
 StepOnLosses = Callable[[Callable[[], list[Tensor]]], object]
 
@@ -108,32 +110,57 @@ def _kernel_obstacle(device: torch.device) -> str | None:
         if importlib.util.find_spec("triton") and not importlib.util.find_spec("numpy"):
             return "Triton's interpreter needs NumPy (pip install numpy)"
     try:
-        backends.choose("triton", device)
+        backends.on(device, "triton")
     except RuntimeError as error:
         return str(error)
     return None
 
 
-def main() -> int:
-    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
-    choice, obstacle = backends.choose("auto", device), _kernel_obstacle(device)
+def _compiler_obstacle() -> str | None:
+    try:
+        _train("RAdam", "compiled", CPU)
+    except RuntimeError as error:
+        return str(error)
+    return None
+
+
+def _compared(name: str, backend: str, device: torch.device) -> tuple[bool, str]:
+    """Whether a backend moves the weights as the reference does, and the difference over the distance moved."""
+    if backend == "compiled" and name == "SecondOrderOptimizer":
+        return True, "has none"
+    moved, expected = (_train(name, each, device)[0] for each in (backend, "reference"))
+    error = ((moved - expected).norm() / expected.norm()).item()
+    return error <= (FLOAT16_TOLERANCE if (name, backend) == ("Muon", "triton") else TOLERANCE), f"{error:.0e}"
+
+
+def _describe(device: torch.device, obstacles: dict[str, str | None]) -> None:
+    package, reason, _ = backends.on(device)
+    chosen = {backends.KERNELS: "triton", backends.COMPILED: "compiled"}.get(package, "reference")
+    if chosen == "compiled" and obstacles["compiled"]:
+        chosen, reason = "reference", "nothing can be compiled"
+    ways = {"triton": "compiled" if device.type == "cuda" else "interpreted on the CPU", "compiled": "for the CPU"}
+    ways |= {backend: f"not checked: {obstacle}" for backend, obstacle in obstacles.items() if obstacle}
     print(f"fastopt {fastopt.__version__}, PyTorch {torch.__version__}, Triton {_version('triton')}, ", end="")
     print(f"Python {platform.python_version()}")
-    print(f"device:  {torch.cuda.get_device_name(device) if device.type == 'cuda' else 'cpu'}")
-    print(f"backend: {'triton' if choice.package == backends.KERNELS else 'reference'}, as {choice.reason}")
-    how = "compiled" if device.type == "cuda" else "interpreted on the CPU"
-    print(f"kernels: {how if obstacle is None else f'not checked: {obstacle}'}\n")
-    print(f"{'optimizer':22}{f'loss over {STEPS} steps':20}kernels against reference")
+    print(f"device:   {torch.cuda.get_device_name(device) if device.type == 'cuda' else 'cpu'}")
+    print(f"backend:  {chosen}, as {reason}\nkernels:  {ways['triton']}\ncompiled: {ways['compiled']}\n")
+
+
+def main() -> int:
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else CPU
+    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
+    obstacles = {"triton": _kernel_obstacle(device), "compiled": _compiler_obstacle()}
+    _describe(device, obstacles)
+    print(f"{'':42}difference from the reference")
+    print(f"{'optimizer':22}{f'loss over {STEPS} steps':20}{'kernels':15}compiled")
     failed = False
     for name in OPTIMIZERS:
-        moved, before, after = _train(name, "reference", device)
-        good, verdict = after < before, "not checked"
-        if obstacle is None:
-            error = ((_train(name, "triton", device)[0] - moved).norm() / moved.norm()).item()
-            allowed = FLOAT16_TOLERANCE if name == "Muon" else TOLERANCE
-            good, verdict = good and error <= allowed, f"relative difference {error:.0e}"
-        print(f"{name:22}{f'{before:.3f} -> {after:.3f}':20}{verdict:28}{'ok' if good else 'FAILED'}", flush=True)
+        _, before, after = _train(name, "reference", device)
+        good, line = after < before, f"{name:22}{f'{before:.3f} -> {after:.3f}':20}"
+        for backend, where in (("triton", device), ("compiled", CPU)):
+            agrees, verdict = (True, "not checked") if obstacles[backend] else _compared(name, backend, where)
+            good, line = good and agrees, f"{line}{verdict:15}"
+        print(line + ("ok" if good else "FAILED"), flush=True)
         failed |= not good
     return int(failed)
 

@@ -9,8 +9,6 @@ import torch
 from torch import Tensor
 
 from fastopt.core.declarations import Scalar, Slot
-from fastopt.reference.engine import one_pass
-from fastopt.reference.engine.scalars import add_scaled
 
 MOMENTS = (Slot("exp_avg", moment=1), Slot("exp_avg_sq", moment=2))
 
@@ -26,7 +24,7 @@ def with_weight_decay(weight: Tensor, grad: Tensor, c: Any) -> Tensor:
     return grad
 
 
-def update_moments(grad: Tensor, state: Any, c: Any, averaging: bool) -> tuple[Tensor, Tensor]:
+def update_moments(grad: Tensor, state: Any, c: Any, averaging: bool = True) -> tuple[Tensor, Tensor]:
     """m ← β₁m + (1 − β₁)g and v ← β₂v + (1 − β₂)g². Without `averaging`, all of g joins m."""
     m = state.exp_avg.mul_(c.beta1).add_(grad, alpha=1 - c.beta1 if averaging else 1)
     v = state.exp_avg_sq.mul_(c.beta2).addcmul_(grad, grad, value=1 - c.beta2)
@@ -40,28 +38,11 @@ def bias_corrections(step: Scalar, c: Any) -> tuple[Scalar, Scalar]:
 
 
 def adam_direction(
-    weight: Tensor, grad: Tensor, state: Any, c: Any, *, bias_correction: bool = True, averaging: bool = True
+    grad: Tensor, state: Any, c: Any, *, bias_correction: bool = True, averaging: bool = True, amsgrad: bool = False
 ) -> Tensor:
-    """Update the moments, and return the weight's direction m̂ / (√v̂ + ε)."""
-    c1, c2 = bias_corrections(state.step, c) if bias_correction else (1.0, 1.0)
-    return add_adam_direction(torch.zeros_like(weight), grad, state, c, scale=1 / c1, c2=c2, averaging=averaging)
-
-
-def add_adam_direction(
-    target: Tensor,
-    grad: Tensor,
-    state: Any,
-    c: Any,
-    *,
-    scale: Scalar,
-    c2: Scalar = 1.0,
-    averaging: bool = True,
-    amsgrad: bool = False,
-) -> Tensor:
-    """Update the moments, and then target += scale · m / (√(v / c₂) + ε). With `amsgrad`, v is the largest so far."""
-    if averaging and not amsgrad and one_pass.is_possible(target, grad, state, scale, c2):
-        return one_pass.add_adam_direction(target, grad, state, c, scale, c2)
+    """Update the moments, and return m̂ / (√v̂ + ε). With `amsgrad`, v is the largest so far."""
     m, v = update_moments(grad, state, c, averaging)
     if amsgrad:
         v = torch.maximum(state.max_exp_avg_sq, v, out=state.max_exp_avg_sq)
-    return add_scaled(target, m / (v.sqrt() / c2**0.5 + c.eps), scale)
+    c1, c2 = bias_corrections(state.step, c) if bias_correction else (1.0, 1.0)
+    return (m / c1).div_(v.sqrt().div_(c2**0.5).add_(c.eps))

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fastopt.core.declarations import STEP, Algorithm, Decay, NonNegative, Rate, Slot
-from fastopt.reference.adam import MOMENTS, add_adam_direction, bias_corrections, with_weight_decay
+from fastopt.reference.adam import MOMENTS, adam_direction, with_weight_decay
+from fastopt.reference.engine.scalars import add_scaled
 
 
 class Config(NamedTuple):
@@ -24,9 +25,8 @@ class Config(NamedTuple):
 
 def adamw(weight: Tensor, grad: Tensor, state: Any, c: Config) -> None:
     grad = with_weight_decay(weight, grad, c)
-    c1, c2 = bias_corrections(state.step, c)
-    # θ ← θ − lr · (m / c₁) / (√(v / c₂) + ε)
-    add_adam_direction(weight, grad, state, c, scale=-c.lr / c1, c2=c2, amsgrad=c.amsgrad)
+    # θ ← θ − lr · m̂ / (√v̂ + ε), after updating m and v
+    add_scaled(weight, adam_direction(grad, state, c, amsgrad=c.amsgrad), -c.lr)
 
 
 _SLOTS = (STEP, *MOMENTS, Slot("max_exp_avg_sq", only_if="amsgrad"))

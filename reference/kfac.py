@@ -56,7 +56,7 @@ def _times_blocks(matrix: Tensor, blocks: list[Tensor]) -> Tensor:
 
 
 def kfac(weight: Tensor, grad: Tensor, state: Any, c: Config) -> NeedsNorms[None]:
-    u = adam_direction(weight, grad, state, c)  # m̂ / (√v̂ + ε), after updating m and v
+    u = adam_direction(grad, state, c)  # m̂ / (√v̂ + ε), after updating m and v
     d = preconditioned(state.exp_avg, state.inverses)  # (Ḡ + δI)⁻¹ · m · (Ā + δI)⁻¹
     # θ ← (1 − lr · λ)θ − lr · ‖u‖ · d / ‖d‖, or AdamW's step if d is zero
     u_norm, d_norm = yield from norms(u, d)

@@ -37,7 +37,7 @@ def lamb(weight: Tensor, grad: Tensor, state: Any, c: Config) -> NeedsNorms[None
         grad = grad.add(weight, alpha=decay)
 
     # u = m̂ / (√v̂ + ε), after updating m and v
-    update = adam_direction(weight, grad, state, c, bias_correction=c.bias_correction, averaging=c.grad_averaging)
+    update = adam_direction(grad, state, c, bias_correction=c.bias_correction, averaging=c.grad_averaging)
 
     if c.caution:  # Liang et al., 2024
         agrees = update * grad > 0

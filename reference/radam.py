@@ -5,11 +5,10 @@ https://arxiv.org/abs/1908.03265
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from fastopt.core.declarations import STEP, Algorithm, Decay, NonNegative, Rate, Scalar
-from fastopt.reference.adam import MOMENTS, add_adam_direction, bias_corrections, with_weight_decay
+from fastopt.reference.adam import MOMENTS, bias_corrections, update_moments, with_weight_decay
 from fastopt.reference.engine.scalars import add_scaled, cond
 
 
@@ -28,14 +27,17 @@ def rectified_direction(grad: Tensor, state: Any, c: Any, from_five: bool = Fals
 
     With `from_five`, ρ = 5 is already enough.
     """
+    m, v = update_moments(grad, state, c)
     t = state.step
     c1, c2 = bias_corrections(t, c)
-    # adaptive = m̂ · √c₂ / (√v + ε)
-    adaptive = add_adam_direction(torch.zeros_like(state.exp_avg), grad, state, c, scale=c2**0.5 / c1)
     rho_limit = 2 / (1 - c.beta2) - 1
     rho = rho_limit - 2 * t * c.beta2**t / c2
     is_tractable = rho >= 5 if from_five else rho > 5
-    return cond(is_tractable, lambda: adaptive.mul_(rectification(rho, rho_limit)), lambda: state.exp_avg / c1)
+
+    def rectified() -> Tensor:
+        return (m / v.sqrt().add_(c.eps)).mul_(rectification(rho, rho_limit) * c2**0.5 / c1)
+
+    return cond(is_tractable, rectified, lambda: m / c1)
 
 
 def rectification(rho: Scalar, rho_limit: float) -> Scalar:

@@ -1,6 +1,9 @@
 import gc
 import importlib
 import os
+import shlex
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +12,7 @@ from bench.counts import seeing_launches
 from fastopt.core import backends, cuda
 from tests import sampling
 from tests.ranks import ranks  # noqa: F401
-from tests.support import DEVICE, INTERPRETED, IS_ROCM
+from tests.support import BACKENDS, DEVICE, INTERPRETED, IS_ROCM, ROOT
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
@@ -19,7 +22,7 @@ torch.backends.cudnn.allow_tf32 = False
 torch.backends.cudnn.deterministic = True
 
 
-@pytest.fixture(params=["reference", pytest.param("triton", marks=pytest.mark.kernel)])
+@pytest.fixture(params=BACKENDS)
 def backend(request):
     return request.param
 
@@ -63,6 +66,20 @@ def launches(request, monkeypatch):
     # Tests on several ranks launch in other processes, and make this check there.
     if getattr(request.node, "passed", False) and "ranks" not in request.fixturenames:
         assert names, "this kernel test launched no kernel"
+
+
+def pytest_configure(config):
+    if "PYTEST_XDIST_WORKER" not in os.environ:  # whose workers and ranks inherit it
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        os.environ["CC"] = str(_remembering_compiler(Path(folder.name)))
+
+
+def _remembering_compiler(folder):
+    script, command = folder / "cc", shlex.join(["sh", str(ROOT / "tests" / "cached_cc.sh"), str(folder)])
+    script.write_text(f'#!/bin/sh\nexec {command} {os.environ.get("CC") or "cc"} "$@"\n')
+    script.chmod(0o700)
+    return script
 
 
 def pytest_addoption(parser):

@@ -31,6 +31,10 @@ FIRST_ORDER = registry.classes()
 ALGORITHMS = list(registry.by_algorithm().values())
 
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a CUDA GPU")
+on_a_cpu = pytest.mark.skipif(DEVICE.type != "cpu", reason="the suite's tensors are on a GPU here")
+KERNELS, COMPILED = pytest.param("triton", marks=pytest.mark.kernel), pytest.param("compiled", marks=on_a_cpu)
+BACKENDS = ["reference", COMPILED, KERNELS]
+TORCHSSO_BACKENDS = ["reference", KERNELS]  # those classes have no compiled form
 
 
 def each(classes):
@@ -73,7 +77,7 @@ def tolerance_for(cls, backend, usual=1e-6):
     """Muon's iteration magnifies rounding, and runs in float16 with the kernels. tests/matrix/ bounds its error."""
     if cls._algorithm.elementwise:
         return usual
-    return max(usual, 1e-5 if backend == "reference" else 2e-3)
+    return max(usual, 1e-5 if backend != "triton" else 2e-3)
 
 
 def exact(optimizer, param):

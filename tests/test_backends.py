@@ -69,7 +69,7 @@ def test_auto_warns_once_and_falls_back_where_triton_cannot_build(pretend_nvidia
 def test_auto_names_an_old_gpu(pretend_nvidia, monkeypatch):
     monkeypatch.setattr(cuda, "capability", lambda device: (6, 1))
     with pytest.warns(UserWarning, match=r"compute capability is \(6, 1\)"):
-        assert backends.choose("auto", torch.device("cuda", 0)).package == backends.REFERENCE
+        assert backends.on(torch.device("cuda", 0)).package == backends.REFERENCE
 
 
 @pytest.mark.kernel
@@ -83,10 +83,10 @@ def test_one_optimizer_mixes_the_backends(cls, pretend_nvidia):
 
 
 @pytest.mark.slow
-def test_without_triton_everything_runs_on_the_reference():
+def test_without_triton_everything_runs():
     script = "import runpy, sys; sys.modules['triton'] = None; runpy.run_module('fastopt', run_name='__main__')"
     output = run_python("-c", script).stdout
-    assert "backend: reference" in output
+    assert f"backend:  {'reference' if torch.cuda.is_available() else 'compiled'}" in output
     assert output.count("ok\n") == len(fastopt.__all__) - 3  # two functions, and the distributed class
 
 

@@ -15,6 +15,7 @@ from tests.multi_task.support import build, merged, statistics_of
 from tests.support import (
     ALGORITHMS,
     DEVICE,
+    TORCHSSO_BACKENDS,
     assert_close,
     assert_same,
     clones,
@@ -213,6 +214,7 @@ def test_a_tensor_without_elements_counts_its_steps(name, backend):
 
 
 @pytest.mark.parametrize("shape", ["Kron", "Diag"])
+@pytest.mark.parametrize("backend", TORCHSSO_BACKENDS)
 def test_experts_may_take_turns_under_a_second_order_optimizer(shape, backend, plans):
     runs = []
     for wrap in (always_planning, lambda optimizer: optimizer):

@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import ctypes
 import functools
 import itertools
 import math
@@ -25,12 +26,12 @@ from fastopt.compat import (
     dtensor,
     dynamo,
     fsdp,
-    fused_adam,
     grad_scaler,
     guards,
     matmul_precision,
     modules,
     tensors,
+    threads,
     transformers,
 )
 from fastopt.compat import hooks as accumulation_hooks
@@ -108,13 +109,15 @@ def test_a_guard_tells_every_form_apart_and_keeps_nothing_alive():
     assert reference() is None
 
 
-def test_the_fused_adam_pass_is_its_three_equations():
-    target, grad, m, v = (each.clone() for each in torch.rand(4, 37))
-    new_m, new_v = 0.8 * m + 0.2 * grad, 0.7 * v + 0.3 * grad**2
-    expected = target + 0.5 * new_m / (new_v.sqrt() + 0.1)
-    fused_adam.subtract_direction(target, grad, m, v, beta1=0.8, beta2=0.7, lr=-0.5, eps=0.1)
-    assert_close([target, m, v], [expected, new_m, new_v])
-    assert grad._version == 0
+def test_pytorch_lends_its_threads_to_c_code():
+    covered = []
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+    def work(begin, end, _):
+        covered.extend(range(begin, end))
+
+    assert threads.PARALLEL_FOR(*map(ctypes.c_int64, (0, 7, 1)), work, None) == 0
+    assert sorted(covered) == list(range(7))
 
 
 def test_a_copy_of_many_tensors_never_mixes_dtypes_in_one_call():

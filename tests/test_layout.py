@@ -14,6 +14,7 @@ MAY_IMPORT = {
     "fastopt/core": ("compat",),
     "reference": BELOW_THE_BACKENDS,
     "kernels": BELOW_THE_BACKENDS,
+    "fastopt/compiled": (*BELOW_THE_BACKENDS, "reference"),
     "fastopt/first_order": BELOW_THE_FAMILIES,
     "fastopt/multi_task": BELOW_THE_FAMILIES,
     "fastopt/curvature": BELOW_THE_FAMILIES,

@@ -15,6 +15,8 @@ param = torch.nn.Parameter(torch.ones(3))
 param.grad = torch.ones(3)
 fastopt.RAdam([param], lr=0.25, backend="triton").step()
 assert param.tolist() == [0.75] * 3
+fastopt.RAdam([param], lr=0.25, backend="compiled").step()
+assert param.tolist() == [0.5] * 3
 assert sys.modules["fastopt.kernels.radam"].__file__.startswith(sys.argv[1])
 """
 

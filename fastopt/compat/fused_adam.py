@@ -1,6 +1,5 @@
 """PyTorch's fused Adam, which makes one pass over memory. It pairs elements by their addresses."""
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,16 +15,6 @@ try:
     IS_AVAILABLE = True
 except (ImportError, AttributeError):  # it only saves time, and the reference can do without
     IS_AVAILABLE = False
-
-_ENDLESS = torch.full((), math.inf, dtype=torch.float32, device="cpu")  # a step count with no bias correction
-
-
-def subtract_direction(
-    target: Tensor, grad: Tensor, m: Tensor, v: Tensor, *, beta1: float, beta2: float, lr: float, eps: float
-) -> None:
-    """Update the moments, and then target −= lr · m / (√v + eps). All four tensors are contiguous."""
-    lists: Any = [target], [grad.data], [m], [v], [], [_ENDLESS]  # it would mark `grad` itself as written
-    _ADAM(*lists, lr=lr, beta1=beta1, beta2=beta2, weight_decay=0.0, eps=eps, amsgrad=False, maximize=False)
 
 
 def runs_on(device: torch.device, rates: Iterable[Tensor | float]) -> bool:

@@ -4,18 +4,25 @@ import functools
 import importlib.util
 import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 
 from fastopt.core import cuda
+from fastopt.core.batch import Signature
 
-NAMES = ("auto", "triton", "reference")
-KERNELS, REFERENCE = "fastopt.kernels", "fastopt.reference.engine"
-_KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.complex64)
+NAMES = ("auto", "triton", "compiled", "reference")
+KERNELS, COMPILED, REFERENCE = "fastopt.kernels", "fastopt.compiled", "fastopt.reference.engine"
+# The compiled reference's module for each kind of work that it does. It leaves the rest to the plain one.
+_COMPILED_MODULES = {"first_order": "first_order", "statistics": "merge", "combine": "merge"}
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.complex64)
 _warned: set[str] = set()
+
+
+class CannotCompile(Exception):
+    """Says why the compiled reference cannot serve a batch."""
 
 
 class Choice(NamedTuple):
@@ -26,34 +33,82 @@ class Choice(NamedTuple):
 
 @functools.cache
 def module(package: str, name: str) -> ModuleType:
+    if package == COMPILED:
+        package, name = (package, _COMPILED_MODULES[name]) if name in _COMPILED_MODULES else (REFERENCE, name)
     return importlib.import_module(f"{package}.{name}")
 
 
 def function(package: str, name: str) -> Any:
-    """The function that has its module's name."""
+    """The function that has the name of its kind of work."""
     return getattr(module(package, name), name)
 
 
-def choose(
-    backend: str, device: torch.device, dtypes: Iterable[torch.dtype] = (), plain: bool = True, algorithm: str = ""
-) -> Choice:
-    """`plain` is false for tensor subclasses whose values are not at their `data_ptr()`."""
+def on(device: torch.device, backend: str = "auto") -> Choice:
+    """The choice for float32 tensors on that device."""
+    return choose(backend, Signature(device, (("weight", torch.float32),), ()))
+
+
+def choose(backend: str, signature: Signature) -> Choice:
+    device = signature.device
     if backend == "reference":
         return Choice(REFERENCE, 'backend="reference" was asked for')
+    if backend == "compiled" or (backend == "auto" and not cuda.is_nvidia(device)):
+        return _without_an_nvidia_gpu(backend, signature)
     simulated = backend == "triton" and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
     if not (simulated or cuda.is_nvidia(device)):
         obstacle = f"{device} is not an NVIDIA GPU"
-    elif unsupported := [dtype for dtype in dtypes if dtype not in _KERNEL_DTYPES]:
-        obstacle = f"the kernels take float32, bfloat16 and float16, not {unsupported[0]}"
-    elif not plain:
-        obstacle = "the kernels do not take tensor subclasses other than DTensor"
-    elif algorithm and importlib.util.find_spec(f"{KERNELS}.{algorithm}") is None:
-        obstacle = f"the algorithm {algorithm!r} has no kernel rule"
+    elif unsupported := _unsupported(signature):
+        obstacle = f"the kernels {unsupported}"
+    elif signature.algorithm and importlib.util.find_spec(f"{KERNELS}.{signature.algorithm}") is None:
+        obstacle = f"the algorithm {signature.algorithm!r} has no kernel rule"
     elif failure := _build_failure(device):
         return _after_failure(backend, device, failure)
     else:
         return Choice(KERNELS, "TRITON_INTERPRET is 1" if simulated else f"Triton builds kernels for {device}")
-    return _without_kernels(backend, device, obstacle)._replace(needs_a_warning=device.type not in ("cpu", "meta"))
+    return _without_kernels(backend, device, obstacle)._replace(needs_a_warning=device.type != "cpu")
+
+
+def _without_an_nvidia_gpu(backend: str, signature: Signature) -> Choice:
+    if (device := signature.device).type != "cpu":
+        obstacle = f"{device} is not {'a CPU' if backend == 'compiled' else 'an NVIDIA GPU'}"
+        return _uncompiled(backend, obstacle)._replace(needs_a_warning=device.type != "meta")
+    if unsupported := _unsupported(signature):
+        return _uncompiled(backend, f"its loops {unsupported}")
+    if signature.matrix_form is not None:
+        return Choice(REFERENCE, "matrix products are PyTorch's")
+    return Choice(COMPILED, "the tensors are on a CPU")
+
+
+def _unsupported(signature: Signature) -> str | None:
+    if others := [dtype for _, dtype in signature.dtypes if dtype not in _DTYPES]:
+        return f"take float32, bfloat16 and float16, not {others[0]}"
+    return None if signature.plain else "do not take tensor subclasses other than DTensor"
+
+
+def choose_by_building(backend: str, build: Callable[[], object]) -> str:
+    """The package for a batch on a CPU, once every loop of its step has been built, and before any of them has run."""
+    try:
+        build()
+    except CannotCompile as error:
+        if backend == "auto":
+            _warn_once(
+                f"fastopt is running uncompiled on the CPU: {error}. A step then takes 3 to 30 times as long, and "
+                'holds temporaries the size of its largest tensor. Pass backend="reference" to accept the cost.'
+            )
+        return _uncompiled(backend, str(error)).package
+    return COMPILED
+
+
+def _uncompiled(backend: str, obstacle: str) -> Choice:
+    if backend == "compiled":
+        raise RuntimeError(f'backend="compiled" cannot run: {obstacle}. Use backend="auto" or "reference".')
+    return Choice(REFERENCE, obstacle)
+
+
+def _warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, stacklevel=3)
 
 
 def choose_by_dry_run(backend: str, device: torch.device, launches: Callable[[], object]) -> str:
@@ -80,9 +135,8 @@ def slow_step_warning(device: torch.device, cause: str) -> str:
 
 
 def _after_failure(backend: str, device: torch.device, failure: str) -> Choice:
-    if backend == "auto" and failure not in _warned:
-        _warned.add(failure)
-        warnings.warn(slow_step_warning(device, failure), stacklevel=2)
+    if backend == "auto":
+        _warn_once(slow_step_warning(device, failure))
     return _without_kernels(backend, device, failure)
 
 

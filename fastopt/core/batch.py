@@ -98,7 +98,7 @@ class Batch:
         self.misplaced: set[tuple[str, int]] = set()  # operands that do not pair with their weight by address
         self.obstacle = ""  # what keeps the kernels from its GPU, if the user has not been told
         self.with_gaps = [place for place, param in enumerate(self.params) if not is_dense(sharding.local(param))]
-        self.table: Any = None  # the `Table`, once the kernels have made one
+        self.table: Any = None  # what its backend keeps of it from step to step
 
         self.arrays = ["weight", *(slot.key for slot in self.slots if slot.shape != ())]  # the columns that may move
         self._scalars = [slot.key for slot in self.slots if slot.shape == () and slot.kind != "diagnostic"]

@@ -55,7 +55,7 @@ def is_in_a_capture() -> bool:
 def check_stream_for_products(owner: str, device: torch.device) -> None:
     """Refuse a capture that would leave cuBLAS's workspace in a graph's memory, or share it with another graph.
 
-    Each stream has one, which its first product allocates. PyTorch may free it when any graph of that stream is dropped.
+    Each stream has one, which its first product allocates. PyTorch may free it with any graph of that stream.
     """
     stream = torch.cuda.current_stream(device)
     captured = _warm_streams.get(stream)

@@ -23,7 +23,7 @@ def check_streams(owner: str, plan: Plan) -> None:
 
 
 def dry_run(plan: Plan, parts: Mapping[str, Part], step: Step, backend: str) -> None:
-    """Take each batch through a step in which its kernels are built, and none runs."""
+    """Take each batch through a step in which its kernels or loops are built, and none runs."""
 
     def run_alone(batch: Batch) -> None:
         stages = _stages(plan, batch, parts, step)
@@ -35,6 +35,12 @@ def dry_run(plan: Plan, parts: Mapping[str, Part], step: Step, backend: str) -> 
     def has_shortcut(batch: Batch) -> bool:
         return _has_shortcut(batch, step._replace(configs=_part_of(batch, parts).configs))
 
+    def build(batch: Batch) -> None:
+        algorithm, configs = _part_of(batch, parts)
+        if not has_shortcut(batch):
+            backends.module(batch.backend, "first_order").prepare(batch, algorithm, step._replace(configs=configs))
+
+    plan.try_compiling(backend, build)
     flags = [list(map(config.flags_of(algorithm.config), configs)) for algorithm, configs in parts.values()]
     plan.try_kernels(backend, run_alone, (flags, step.clipping is None, step.found_inf is None), has_shortcut)
 
@@ -89,7 +95,7 @@ def _part_of(batch: Batch, parts: Mapping[str, Part]) -> Part:
 
 
 def _has_shortcut(batch: Batch, step: Step) -> bool:
-    return batch.backend == backends.REFERENCE and step.shortcut is not None and step.shortcut.can_take(batch, step)
+    return batch.backend != backends.KERNELS and step.shortcut is not None and step.shortcut.can_take(batch, step)
 
 
 def _float_on(device: torch.device, value: Any) -> Tensor | None:

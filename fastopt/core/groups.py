@@ -25,6 +25,7 @@ class WithGroups(WorksThroughProxies, WithKeywords, LeanStep):
     """A subclass gives `_config` and `_slots`."""
 
     _dtypes: ClassVar[tuple[torch.dtype, ...]] = checks.FLOATS
+    _backends: ClassVar[tuple[str, ...]] = backends.NAMES
     _needs_whole_tensors: ClassVar[bool] = True
     _compensations: ClassVar[tuple[bool | str, ...]] = (True, False)
     _counter: ClassVar[str | None] = None  # the key under which each group counts its steps
@@ -47,7 +48,7 @@ class WithGroups(WorksThroughProxies, WithKeywords, LeanStep):
         self._shapes, self._notices = replacement.Shapes(), Notices()
 
     def _check_run_settings(self) -> None:
-        checks.choice("backend", self.backend, backends.NAMES)
+        checks.choice("backend", self.backend, self._backends)
         if isinstance(self.compensate, str):
             checks.choice("compensate", self.compensate, self._compensations)
         else:

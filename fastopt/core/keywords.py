@@ -11,8 +11,8 @@ MEANINGS = {
     "capturable": "Has no effect, since a CUDA graph can capture any first-order step.",
     "differentiable": "Must be false, since the step works in place.",
     "backend": (
-        '`"auto"` runs the Triton kernels where it can, and the pure-PyTorch reference elsewhere. `"triton"` or '
-        '`"reference"` insists on one of them.'
+        '`"auto"` runs the Triton kernels on an NVIDIA GPU, the compiled reference on a CPU, and the pure-PyTorch '
+        'reference elsewhere. `"triton"`, `"compiled"` or `"reference"` insists on one of them.'
     ),
     "compensate": (
         "Whether each 16-bit weight keeps what rounding drops from it, at 2 bytes an element, so that small updates "

@@ -74,6 +74,12 @@ class Plan:
                 self._notices.say(backends.slow_step_warning(batch.device, batch.obstacle), subject="the reference")
         self._tried_for = selection
 
+    def try_compiling(self, backend: str, build: Callable[[Batch], object]) -> None:
+        """Build every loop of a step before the first runs. A batch for which that fails goes to the reference."""
+        for batch in self.batches:
+            if batch.backend == backends.COMPILED:
+                batch.backend = backends.choose_by_building(backend, partial(build, batch))
+
     def keep_counters(self, counters: list[Tensor]) -> None:
         """Have each group's counter advanced by the last batch on its device, when the others have read it."""
         for device in dict.fromkeys(counter.device for counter in counters):
@@ -202,8 +208,7 @@ def _batches(operands: Operands, signatures: Mapping[int, Signature], backend: s
 
     batches, peers_on = [], cache(exchange.Peers)
     for order, signature in sorted(members, key=itemgetter(0)):
-        mesh_sum, dtypes = mesh_sums.get(signature.mesh), [dtype for _, dtype in signature.dtypes]
-        choice = backends.choose(backend, signature.device, dtypes, signature.plain, signature.algorithm)
+        mesh_sum, choice = mesh_sums.get(signature.mesh), backends.choose(backend, signature)
         sharded = mesh_sum is not None and mesh_sum.groups
         batch = Batch(signature, choice.package, operands, members[order, signature], mesh_sum if sharded else None)
         batch.obstacle = choice.reason if choice.needs_a_warning else ""

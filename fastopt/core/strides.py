@@ -1,5 +1,7 @@
 """How a tensor's elements lie in memory."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -24,14 +26,19 @@ def dense_strides(tensor: Tensor) -> tuple[int, ...]:
 
 
 def dense_axes(tensor: Tensor) -> list[tuple[int, int]]:
-    """The sizes and `dense_strides` from the last axis to the first, with neighbours that lie as one axis joined."""
-    axes: list[tuple[int, int]] = []
-    for size, stride in zip(tensor.shape[::-1], dense_strides(tensor)[::-1]):
-        if axes and stride == axes[-1][0] * axes[-1][1]:
-            axes[-1] = (size * axes[-1][0], axes[-1][1])
+    """The sizes and `dense_strides` from the last axis to the first, joined where they can be."""
+    return joined_axes(zip(tensor.shape[::-1], dense_strides(tensor)[::-1])) if tensor.numel() > 1 else [(1, 1)]
+
+
+def joined_axes(axes: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Sizes and strides, from the fastest axis on, with neighbours that lie as one axis joined."""
+    joined: list[tuple[int, int]] = []
+    for size, stride in axes:
+        if joined and stride == joined[-1][0] * joined[-1][1]:
+            joined[-1] = (size * joined[-1][0], joined[-1][1])
         elif size > 1:
-            axes.append((size, stride))
-    return axes if tensor.numel() > 1 else [(1, 1)]
+            joined.append((size, stride))
+    return joined
 
 
 def bytes_spanned(tensor: Tensor) -> int:

@@ -50,6 +50,15 @@ class Merge(NamedTuple):
     def is_finite(sums: Tensor) -> Tensor:
         return sums[-1] == 0
 
+    @staticmethod
+    def flagged(entries: Tensor) -> Tensor:
+        """The `sums` that have those entries."""
+        return torch.cat([entries.reshape(-1), (~entries.isfinite()).any().reshape(1)])
+
+    def count_if_finite(self, sums: Tensor) -> None:
+        if self.merges is not None:
+            self.merges.add_(self.is_finite(sums))
+
     def unscaled(self, sums: Tensor) -> Tensor:
         """A row of entries for each merge group, free of the loss scale."""
         rows = sums[:-1].view(self.group_count, self.entries)

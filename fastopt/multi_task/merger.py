@@ -293,6 +293,7 @@ class Merger(Optimizer):
         operands = sweeps.operands(dense, merge.tasks, managed, self._unmanaged)
         with self._planned(operands, merge.tasks, merge.group_count, merge.pairs) as plan:
             batches: list[Any] = [*plan.batches, *tables]
+            plan.try_compiling(self.backend, lambda batch: sweeps.prepare(batch, merge))
             plan.try_kernels(self.backend, lambda batch: self._dry_run(batch, managed, merge))
             merge = merge._replace(merges=self._prepare_weighting(managed, batches[0].device))
             merge_sweeps = MergeSweeps(batches, merge, plan.sum_over_all)

@@ -48,6 +48,11 @@ def _dense_grad(param: Any) -> Tensor:
     return param.grad
 
 
+def prepare(batch: Batch, merge: Merge) -> None:
+    """Build both sweeps of a batch on the compiled reference."""
+    backends.module(batch.backend, "combine").prepare(batch, merge)
+
+
 class MergeSweeps:
     """The three stages, in order. The first runs at once, and changes nothing."""
 

@@ -70,6 +70,8 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, WithHooks, WithWeightA
         lars_type: `"raw"` or `"preconditioned"`, for that scaling.
         update_inv: Whether to form new inverses. It is also an attribute, which you may change during a run.
         precondition_grad: Whether to apply P. It is an attribute too.
+        backend: `"auto"` runs the Triton kernels on an NVIDIA GPU, and the pure-PyTorch reference elsewhere. `"triton"`
+            or `"reference"` insists on one of them. This class has no compiled form.
         kl_clip: If it is given, every d is multiplied after P by min(1, √(kl_clip / Σ lr² · ⟨P(d), d⟩)).
         scaler: A `GradScaler`. The closure scales its loss and may call `unscale_` to clip, and `step` does the rest.
 
@@ -86,6 +88,7 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, WithHooks, WithWeightA
     """
 
     update_inv, precondition_grad = forwarded("_progress", "update_inv"), forwarded("_progress", "precondition_grad")
+    _backends = ("auto", "triton", "reference")  # its time is that of its matrix products, so nothing is compiled
     _ranks = OneProcess()
     _instead_of_shards = "Give each rank the whole model and use DistributedSecondOrderOptimizer"
     _made_by_attaching = ("_preconditioner",)

@@ -17,5 +17,4 @@ def combine(batch: Batch, merge: Merge, sums: Tensor, weights: Tensor) -> None:
         output, earlier = memory_order(row["output"]), flat(row, "earlier")
         for span, piece in pieces(row, merge.tasks):
             output[span] = task_weights @ piece if earlier is None else task_weights @ piece + earlier[span]
-    if merge.merges is not None:
-        merge.merges.add_(merge.is_finite(sums))
+    merge.count_if_finite(sums)

@@ -9,24 +9,35 @@ from torch import Tensor
 
 from fastopt.core.blocks import BLOCK
 from fastopt.core.formats import LARGEST_UNIT
+from fastopt.reference.engine.scalars import recorded_whole
 
 
 def encode(moment: Tensor, codes: Tensor, scales: Tensor, uniform: Tensor) -> None:
     """Fill `codes` and `scales`. Random numbers in `uniform` round stochastically, and halves to the nearest."""
-    blocks = (moment if codes.is_signed() else moment.sqrt()).reshape(-1, BLOCK)
-    largest = blocks.abs().amax(1, keepdim=True)
-    x, uniform = (blocks / largest).nan_to_num_(0.0), uniform.reshape(-1, BLOCK)
+    values = moment if codes.is_signed() else moment.sqrt()
+    scales.copy_(largest_of_each_block(values, like=scales))
+    x = values / for_each_element(scales, like=codes)
+    x.masked_fill_(x.isnan(), 0)
     if codes.is_signed():
-        rounded = (127 * 2 * x / (1 + x.abs()) + uniform).floor_().clamp_(-127, 127)
+        codes.copy_((127 * 2 * x / (1 + x.abs()) + uniform).floor_().clamp_(-127, 127))
     else:
         # A root that was rounded to zero would leave ε alone to divide the step by.
-        rounded = torch.maximum((255 * x + uniform).floor_().clamp_(max=255), blocks > 0)
-    codes.copy_(rounded.view(codes.shape))
-    scales.copy_(largest.view(scales.shape))
+        codes.copy_(torch.maximum((255 * x + uniform).floor_().clamp_(max=255), values > 0))
 
 
 def decode(codes: Tensor, scales: Tensor) -> Tensor:
-    code, scale = codes.reshape(-1, BLOCK).float(), scales.reshape(-1, 1)
+    code = codes.float()
     if codes.is_signed():
-        return (scale * (code / (2 * 127 - code.abs()))).view(codes.shape)
-    return (code * (scale / 255).clamp(max=LARGEST_UNIT)).square_().view(codes.shape)
+        return for_each_element(scales, like=codes) * (code / (2 * 127 - code.abs()))
+    return (code * for_each_element((scales / 255).clamp(max=LARGEST_UNIT), like=codes)).square_()
+
+
+@recorded_whole
+def largest_of_each_block(values: Tensor, like: Tensor) -> Tensor:
+    """The largest magnitudes, or NaN where a block has one."""
+    return values.abs().reshape(-1, BLOCK).amax(1).view(like.shape)
+
+
+@recorded_whole
+def for_each_element(scales: Tensor, like: Tensor) -> Tensor:
+    return scales.reshape(-1, 1).expand(-1, BLOCK).reshape(like.shape)

@@ -10,7 +10,6 @@ from torch import Tensor
 from fastopt.core.batch import Batch, Row
 from fastopt.core.stages import OverShards, Stages
 from fastopt.reference.engine.norms import resume, squared_norm
-from fastopt.reference.engine.precision import with_true_zeros
 from fastopt.reference.engine.update import TensorUpdate, WorkingTensors, pieces_of
 
 
@@ -44,11 +43,11 @@ def _attempt(update: TensorUpdate, known: list[Tensor]) -> Tensor | None:
 def _attempt_piece(update: TensorUpdate, piece: Row, first: int, known: list[Tensor]) -> Tensor | None:
     is_part = update.algorithm.needs_norms and (update.batch.mesh_sum is not None or piece is not update.row)
     working = WorkingTensors(update, piece, first, may_be_undone=is_part)
-    weight, answers = working.weight, iter(known)
-    equations = update.algorithm.reference(weight, working.grad, working.state, update.config)
+    answers = iter(known)
+    equations = update.algorithm.reference(working.weight, working.grad, working.state, update.config)
     tensors = resume(equations, None)  # which runs them up to their first norms, or to their end
     while tensors:
-        squares = torch.stack([squared_norm(with_true_zeros(piece, t) if t is weight else t) for t in tensors])
+        squares = torch.stack([squared_norm(working.for_a_norm(tensor)) for tensor in tensors])
         answer = next(answers, None) if is_part else squares
         if answer is None:
             working.undo_if(True)

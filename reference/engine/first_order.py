@@ -4,71 +4,62 @@ That is loss scaling, clipping, counters, formats, the average, skipped steps an
 the host synchronise with a device.
 """
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastopt.core.batch import Batch, Row
+from fastopt.core.batch import Batch
 from fastopt.core.declarations import Algorithm, Scalar, scalar_dtype
-from fastopt.core.formats import LARGEST_SEED, SEED_STRIDE
 from fastopt.core.stages import OverAllTensors, Stages, Step
 from fastopt.reference.average import AVERAGE
 from fastopt.reference.engine import elementwise, matrices
 from fastopt.reference.engine.norms import squared_norm
-from fastopt.reference.engine.scalars import cond, number
+from fastopt.reference.engine.scalars import number
 from fastopt.reference.engine.update import TensorUpdate, pieces_of, working_gradient
 
 
 def take_step(batch: Batch, algorithm: Algorithm, step: Step) -> Stages:
-    rows = dict(batch.rows(having="grad"))
-    factor, skip = yield from _scaling_and_clipping(batch, rows, step)
+    factor, skip = yield from scaling_and_clipping(batch, step, partial(_square_of_gradients, batch))
+    counts = advance_counters(batch, step, skip)
     configs = [config._replace(lr=number(config.lr)) for config in step.configs]
-    counts = [number(counter.to(scalar_dtype(batch.device)) + 1) for counter in step.counters] or [None] * len(configs)
-    for counter, advances in zip(step.counters, step.advances):
-        if advances:
-            counter.add_(~skip if isinstance(skip, Tensor) else not skip)
-
-    if batch.seeds:
-        for place, row in rows.items():
-            count = row["step"] + 1 if "step" in row else counts[batch.groups[place]]
-            _restart_seed(batch.seeds[place], count, skip)
-
-    updates = [
-        TensorUpdate(
-            algorithm, batch, place, row, configs[batch.groups[place]], counts[batch.groups[place]], factor, skip
-        )
-        for place, row in rows.items()
-    ]
-    if AVERAGE in batch.slots:
-        for update in updates:
-            update.ema_decay = step.ema_decays[batch.groups[update.place]]
+    updates = []
+    for place, row in batch.rows(having="grad"):
+        group = batch.groups[place]
+        update = TensorUpdate(algorithm, batch, place, row, configs[group], counts[group], factor, skip)
+        update.ema_decay = step.ema_decays[group] if AVERAGE in batch.slots else None
+        update.seed = batch.seeds[place] if batch.seeds else None
+        update.first_index = batch.first_indices[place] if batch.needs_noise else 0
+        update.restart_seed()
+        updates.append(update)
     if batch.matrices:
         matrices.update_all(batch, updates, step)
     else:
         yield from elementwise.update_all(batch, updates)
 
 
-def _restart_seed(seed: Tensor, count: Any, skip: Tensor | bool) -> None:
-    """Move a seed on at step 1, so that a count that was reset in place draws new bits."""
-    moved = cond(count == 1, lambda: (seed + SEED_STRIDE) & LARGEST_SEED, lambda: seed)
-    seed.copy_(cond(skip, lambda: seed, lambda: moved))
+def advance_counters(batch: Batch, step: Step, skip: Tensor | bool) -> list[Any]:
+    """Return each group's count of this step, or None if the groups do not count."""
+    counts = [number(counter.to(scalar_dtype(batch.device)) + 1) for counter in step.counters]
+    for counter, advances in zip(step.counters, step.advances):
+        if advances:
+            counter.add_(~skip if isinstance(skip, Tensor) else not skip)
+    return counts or [None] * len(step.configs)
 
 
-def _scaling_and_clipping(
-    batch: Batch, rows: dict[int, Row], step: Step
+def scaling_and_clipping(
+    batch: Batch, step: Step, square_of_gradients: Callable[[Scalar], Tensor]
 ) -> Generator[OverAllTensors, Tensor, tuple[Scalar, Tensor | bool]]:
-    """What every gradient is multiplied by, and whether the step is skipped."""
-    wide, clipping = scalar_dtype(batch.device), step.clipping
-    factor: Any = 1.0 if step.grad_scale is None else 1 / step.grad_scale.to(wide)
+    """What every gradient is multiplied by, and whether the step is skipped.
+
+    `square_of_gradients(factor)` is the batch's part of the squared norm of all gradients times that factor.
+    """
+    factor: Any = 1.0 if step.grad_scale is None else 1 / step.grad_scale.to(scalar_dtype(batch.device))
     skip: Any = False if step.found_inf is None else step.found_inf != 0
-    if clipping is not None:
-        counted = (row for place, row in rows.items() if batch.counted[place])
-        pieces = (piece for row in counted for _, piece in pieces_of(batch, row))
-        squares = [squared_norm(working_gradient(piece, factor)) for piece in pieces]
-        batch_square = torch.stack([torch.zeros((), dtype=wide, device=batch.device), *squares]).sum(0, keepdim=True)
-        norm = (yield OverAllTensors(batch_square)).sqrt().reshape(())
+    if (clipping := step.clipping) is not None:
+        norm = (yield OverAllTensors(square_of_gradients(factor).reshape(1))).sqrt().reshape(())
         if clipping.grad_norm.device == batch.device:
             clipping.grad_norm.copy_(norm)
         if clipping.skip_nonfinite:
@@ -76,3 +67,9 @@ def _scaling_and_clipping(
         if clipping.max_norm < torch.inf:
             factor = factor / (norm / clipping.max_norm).clamp(min=1)
     return number(factor), number(skip)
+
+
+def _square_of_gradients(batch: Batch, factor: Scalar) -> Tensor:
+    counted = (row for place, row in batch.rows(having="grad") if batch.counted[place])
+    squares = [squared_norm(working_gradient(piece, factor)) for row in counted for _, piece in pieces_of(batch, row)]
+    return torch.stack([torch.zeros((), dtype=scalar_dtype(batch.device), device=batch.device), *squares]).sum()

@@ -12,7 +12,7 @@ from fastopt.reference.gradvac import gradient_vaccine
 def visiting_order(tasks: int, seed: int, merges: Tensor) -> Tensor:
     """Row i lists the tasks in the order in which task i meets them, itself among them."""
     task = torch.arange(tasks, device=merges.device)
-    keys = mix(mix(mix(merges) ^ seed) + task[:, None] * MAX_TASKS + task)
+    keys = mix(mix(mix(merges) ^ seed) + task[:, None] * MAX_TASKS + task) & 0xFFFFFFFF
     return (keys * MAX_TASKS + task).argsort(dim=1)
 
 

@@ -1,6 +1,6 @@
 """Norms and means over a whole tensor. The equations `yield from` these, since other ranks may hold shards of it."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -11,7 +11,7 @@ from fastopt.core.strides import memory_order
 from fastopt.reference.engine.scalars import at_least, cond, number
 
 Result = TypeVar("Result")
-NeedsNorms = Generator[tuple[Tensor, ...], Tensor, Result]  # yields tensors, and is sent their whole squared norms
+NeedsNorms = Generator[tuple[Tensor, ...], Iterable[Tensor], Result]  # yields tensors, is sent their squared norms
 
 TRUST_DIAGNOSTICS = (diagnostic("weight_norm"), diagnostic("adam_norm"), diagnostic("trust_ratio", initial=1.0))
 _ROW = 1024  # float32 adds this many squares with an error near 1e-7; 50 million are off by 4e-3
@@ -30,10 +30,10 @@ def squared_norm(tensor: Tensor) -> Tensor:
 def norms(*tensors: Tensor) -> NeedsNorms[list[Scalar]]:
     squares = yield tensors
     # A square that underflows in the working dtype counts as zero, as in the kernels and the originals.
-    return [square**0.5 for square in number(squares.to(tensors[0].dtype))]
+    return [number(square.to(tensors[0].dtype)) ** 0.5 for square in squares]
 
 
-def resume(equations: NeedsNorms[None] | None, squares: Tensor | None) -> tuple[Tensor, ...]:
+def resume(equations: NeedsNorms[None] | None, squares: Iterable[Tensor] | None) -> tuple[Tensor, ...]:
     """Run equations on, and return the tensors whose norms they need next. There are none once they have ended."""
     try:
         return equations.send(squares) if equations is not None else ()  # type: ignore[arg-type]
@@ -43,7 +43,7 @@ def resume(equations: NeedsNorms[None] | None, squares: Tensor | None) -> tuple[
 
 def mean(mask: Tensor) -> NeedsNorms[Scalar]:
     """The share of its elements that are true."""
-    true, false = number((yield mask.float(), (~mask).float()))
+    true, false = map(number, (yield mask.float(), (~mask).float()))
     return true / at_least(true + false, 1)
 
 

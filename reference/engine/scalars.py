@@ -8,8 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import wrap_torch_function
 
 from fastopt.core.declarations import Scalar
+
+# Marks a function that the compiled reference records as one operation, as it does PyTorch's own.
+recorded_whole: Any = wrap_torch_function(lambda first, *others, **named: (first,))
 
 
 def is_on_host(tensor: Tensor) -> bool:
@@ -21,6 +25,7 @@ def number(scalar: Any) -> Any:
     return scalar.tolist() if isinstance(scalar, Tensor) and is_on_host(scalar) else scalar
 
 
+@recorded_whole
 def cond(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
     """One of two results. On a device both are worked out, so neither function may change the other's input."""
     condition = number(condition)

@@ -26,4 +26,4 @@ def statistics(batch: Batch, merge: Merge) -> Tensor:
         entries = gram[:, i, j]
     else:
         entries = gram.diagonal(dim1=1, dim2=2)
-    return torch.cat([entries.reshape(-1), (~entries.isfinite()).any().reshape(1)])
+    return merge.flagged(entries)

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from fastopt.core.batch import Batch, Row
 from fastopt.core.declarations import Algorithm, Scalar, scalar_dtype, working_dtype
+from fastopt.core.formats import LARGEST_SEED, SEED_STRIDE
 from fastopt.reference.average import update_average
 from fastopt.reference.engine import pieces
 from fastopt.reference.engine.noise import Noise
-from fastopt.reference.engine.precision import read_weight, round_stochastically, write_weight
-from fastopt.reference.engine.scalars import assign_if, number
+from fastopt.reference.engine.precision import read_weight, round_stochastically, with_true_zeros, write_weight
+from fastopt.reference.engine.scalars import assign_if, cond, number
 from fastopt.reference.engine.state import WorkingState
 
 
@@ -29,6 +30,15 @@ class TensorUpdate:
     grad_factor: Scalar
     skip: Tensor | bool
     ema_decay: float | None = None
+    seed: Tensor | None = None  # of a stochastic weight
+    first_index: int = 0  # of the shard in the whole tensor
+
+    def restart_seed(self) -> None:
+        """Move the seed on at step 1, so that a count that was reset in place draws new bits."""
+        if (seed := self.seed) is not None:
+            count = self.row["step"] + 1 if "step" in self.row else self.group_count
+            moved = cond(count == 1, lambda: (seed + SEED_STRIDE) & LARGEST_SEED, lambda: seed)
+            seed.copy_(cond(self.skip, lambda: seed, lambda: moved))
 
 
 class WorkingTensors:
@@ -42,6 +52,10 @@ class WorkingTensors:
             self._before = [(tensor, tensor.clone()) for tensor in written]
         self.state = self._working_state(first)
         self.weight, self.grad = read_weight(row), working_gradient(row, update.grad_factor)
+
+    def for_a_norm(self, tensor: Tensor) -> Tensor:
+        """What counts for the norm of a tensor that the equations have yielded."""
+        return with_true_zeros(self._row, tensor) if tensor is self.weight else tensor
 
     def store(self) -> None:
         """Write back what the equations have changed, unless the step is skipped."""
@@ -69,8 +83,8 @@ class WorkingTensors:
             if slot.kind == "counter":
                 setattr(state, slot.key, number(row[slot.key].add_(1).to(scalar_dtype(batch.device))))
         if batch.needs_noise:
-            seed = batch.seeds[update.place] if batch.seeds else 0
-            state.noise = Noise(state.step, seed, first + batch.first_indices[update.place], like=row["weight"])
+            seed = 0 if update.seed is None else update.seed
+            state.noise = Noise(state.step, seed, first + update.first_index, like=row["weight"])
         return state
 
 

@@ -79,12 +79,13 @@ def test_groups_that_share_a_tensor_rate_share_a_call():
 @pytest.mark.parametrize(
     "options", [{"backend": "reference"}, {"max_grad_norm": 0.1}, {"ema_decay": 0.5}, {"moments": "8bit"}, {}], ids=str
 )
-def test_anything_else_takes_the_reference(options):
+def test_anything_else_takes_the_reference_compiled_or_not(options):
     params = parameters([(64, 64)], torch.float32 if options else torch.bfloat16)
     twins, optimizer = clones(params), fastopt.AdamW(params, **options)
     give_gradients(params, 0)
     assert not takes_the_fused_step(optimizer)
-    assert_same(params, train(fastopt.AdamW(twins, **options | {"backend": "reference"}), twins, 1))
+    backend = options.get("backend", "compiled" if DEVICE.type == "cpu" else "reference")
+    assert_same(params, train(fastopt.AdamW(twins, **options | {"backend": backend}), twins, 1))
 
 
 @needs_gpu

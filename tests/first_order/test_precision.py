@@ -65,7 +65,7 @@ def test_without_compensation_small_updates_are_lost(cls, backend):
 def test_the_second_moment_of_a_bf16_weight_does_not_stall(cls, backend):
     param = torch.nn.Parameter(torch.ones((), dtype=torch.bfloat16, device=DEVICE))
     optimizer = cls([param], backend=backend)
-    skipped = 0 if backend == "reference" or DEVICE.type == "cuda" else 1990 if INTERPRETED else 1700
+    skipped = 0 if backend != "triton" or DEVICE.type == "cuda" else 1990 if INTERPRETED else 1700
     optimizer.state[param]["exp_avg_sq"] = torch.tensor(1 - 0.999**skipped)
     constant_gradient(optimizer, param, 2000 - skipped)
     assert optimizer.state[param]["exp_avg_sq"].item() == pytest.approx(0.8648, abs=5e-5)

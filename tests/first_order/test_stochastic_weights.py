@@ -54,8 +54,8 @@ def test_a_weight_becomes_one_of_its_two_neighbours(dtype, start, backend):
     info = torch.finfo(dtype)
     spacing = info.eps * (2 if start else info.tiny)
     params = [nn.Parameter(torch.full((4096,), start, dtype=dtype, device=DEVICE)) for _ in range(2)]
-    for param in params:
-        param.grad = torch.ones_like(param)
+    for param, grad in zip(params, (1.0, 1 + 2**-7)):  # which give the same step, and different seeds
+        param.grad = torch.full_like(param, grad)
     constant_steps(params, 1.25 * spacing, backend).step()
     first, second = ((start - param.detach().double()) / spacing for param in params)
     assert first.unique().tolist() == [1, 2] and first.mean().item() == pytest.approx(1.25, abs=0.03)

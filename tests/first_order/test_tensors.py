@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import fastopt
-from fastopt.reference import adam
 from tests.support import (
     ALGORITHMS,
     DEVICE,
@@ -241,8 +240,7 @@ def test_a_step_keeps_no_gradient_alive(cls, backend):
 @pytest.mark.kernel
 @each(ALGORITHMS)
 @pytest.mark.parametrize("seed", range(6))
-def test_kernels_agree_with_the_plain_reference_on_random_problems(cls, seed, monkeypatch):
-    monkeypatch.setattr(adam.one_pass, "is_possible", lambda *_: False)
+def test_kernels_agree_with_the_plain_reference_on_random_problems(cls, seed):
     choose = random.Random(f"{cls.__name__} {seed}").choice
     flags = [name for name, kind in get_type_hints(cls._algorithm.config).items() if kind is bool]
     choices = dict.fromkeys(flags, (True, False)) | {"weight_decay": (0.01, 0.2), "k": (1, 2)}

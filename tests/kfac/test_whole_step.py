@@ -50,7 +50,7 @@ def test_skipped_steps_change_nothing_and_only_those_that_refresh_wait(how, orth
         scaler.update()
     fit(expected, range(7))
     assert_same(snapshot(optimizer), snapshot(expected))
-    assert backend == "reference" or waits == [1, 1, 0, 0, 1, 1, 1, 1, 1, 1, 0, 1, 1]
+    assert backend != "triton" or waits == [1, 1, 0, 0, 1, 1, 1, 1, 1, 1, 0, 1, 1]
 
 
 def wide(dtype):

@@ -15,7 +15,7 @@ SCALES = {
     "match_rms_adamw": lambda r, c: 0.2 * math.sqrt(max(r, c)),
     "spectral_unclamped": lambda r, c: math.sqrt(r / c),
 }
-LARGEST_ERROR = {"reference": 2e-5, "triton": 0.01}
+LARGEST_ERROR = {"reference": 2e-5, "compiled": 2e-5, "triton": 0.01}
 SMALL = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
 SMALL |= {"num_key_value_heads": 1, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
 

@@ -112,7 +112,7 @@ def test_a_zero_gradient_only_decays_and_one_of_rank_one_stays_so(backend):
     fastopt.Muon(params, lr=0.5, weight_decay=0.5, backend=backend).step()
     assert_same(idle, 0.75 * before[0])
     # The iteration magnifies the rounding in the other directions 484-fold.
-    assert error_of(single - 0.75 * before[1], 0.5 * first_step(direction)) < (1e-4 if backend == "reference" else 0.2)
+    assert error_of(single - 0.75 * before[1], 0.5 * first_step(direction)) < (1e-4 if backend != "triton" else 0.2)
 
 
 @pytest.mark.kernel

@@ -17,7 +17,7 @@ import fastopt
 from bench.counts import count
 from fastopt.curvature import factorise
 from tests.stacks.support import assert_same_on_all_ranks, sharded, weights
-from tests.support import assert_close, assert_same, through_disk
+from tests.support import TORCHSSO_BACKENDS, assert_close, assert_same, through_disk
 from tests.torchsso.support import EVERYTHING, batch, build, closure_for, mlp, run
 
 
@@ -44,6 +44,7 @@ def check_equal(curv_type, shape, acc_steps, backend):
     ("size", "curv_type", "shape", "acc_steps"),
     [(2, "Cov", "Kron", 2), (3, "Fisher", "Diag", 1), (3, "Hessian", "", 1)],
 )
+@pytest.mark.parametrize("backend", TORCHSSO_BACKENDS)
 def test_ranks_equal_one_process_that_accumulates(size, curv_type, shape, acc_steps, backend, ranks):
     ranks(size, check_equal, curv_type, shape, acc_steps, backend)
 

@@ -1,4 +1,4 @@
-"""Count what the streaming loops of one family cost: `python -m tests.compiled.counts 90 first-order`.
+"""Count what the streaming loops of one family cost: `python -m tests.kernels.counts 90 first-order`.
 
 The others are 8-bit, average, second-order, and merges, which numbers of tasks may follow. It prints a line of JSON for
 each loop. These are counts from the machine code, and not times.
@@ -11,7 +11,7 @@ import sys
 import fastopt
 from bench import standin
 from fastopt.first_order import registry
-from tests.compiled import variants
+from tests.kernels import variants
 from tests.simulators import sasscost
 
 PER_TENSOR_KERNELS = ("_probe", "prepare_scalars", "_add_partials")

@@ -18,7 +18,7 @@ def on_both(first, second):
 
 
 def loops_of(capability, *family):
-    output = run_python("-m", "tests.compiled.counts", capability, *family, timeout=900).stdout
+    output = run_python("-m", "tests.kernels.counts", capability, *family, timeout=900).stdout
     return list(map(json.loads, output.splitlines()))
 
 

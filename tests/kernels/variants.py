@@ -1,4 +1,4 @@
-"""Compile the kernels that real steps launch, for one architecture: `python -m tests.compiled.variants 90 pairs`.
+"""Compile the kernels that real steps launch, for one architecture: `python -m tests.kernels.variants 90 pairs`.
 
 `kernels` compiles each kernel once, `pairs` lets every two options meet in every way, and `all` is the whole matrix.
 """

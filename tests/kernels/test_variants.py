@@ -20,14 +20,14 @@ def samples(usual, exhaustive):
 
 @samples(IN_EVERY_RUN, THE_MATRIX)
 def test_every_kernel_compiles_without_spilling(capability, sample):
-    assert_has_every_kernel(run_python("-m", "tests.compiled.variants", capability, sample, timeout=3600).stdout)
+    assert_has_every_kernel(run_python("-m", "tests.kernels.variants", capability, sample, timeout=3600).stdout)
 
 
 @pytest.mark.skipif(not OLDEST_TRITON, reason="needs the folder that `make simulate` names in OLDEST_TRITON")
 @samples([(90, "pairs")], [(75, "kernels"), (120, "kernels")])
 def test_so_it_does_with_the_oldest_supported_triton(capability, sample):
     path = f"{OLDEST_TRITON}:{ROOT}"
-    output = run_python("-m", "tests.compiled.variants", capability, sample, timeout=3600, PYTHONPATH=path).stdout
+    output = run_python("-m", "tests.kernels.variants", capability, sample, timeout=3600, PYTHONPATH=path).stdout
     oldest = re.search(r'"triton>=([\d.]+)', (ROOT / "pyproject.toml").read_text())[1]
     assert output.startswith(f"Triton {oldest}.")
     assert_has_every_kernel(output)
