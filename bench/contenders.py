@@ -2,10 +2,12 @@
 
 import importlib
 import math
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import nn
@@ -15,7 +17,9 @@ from bench import models
 from fastopt.first_order import registry
 
 KERNELS, REFERENCE, YARDSTICK = "fastopt kernels", "fastopt reference", "torch.optim fused"
-FUSED_FALLBACK, SEPARATE_CALLS = "fastopt without kernels", "PyTorch's separate calls"
+COMPILED, AVX2 = "fastopt compiled", "fastopt compiled for AVX2"
+FUSED_FALLBACK, SEPARATE_CALLS = "fastopt, through PyTorch's fused step", "PyTorch's separate calls"
+BACKENDS = {KERNELS: "triton", COMPILED: "compiled", REFERENCE: "reference"}
 REPLAYED = ", graph replay"
 ITS_PYTHON = ", Python only"
 LEFT_OUT = "left out, as the run's time was up"
@@ -38,6 +42,11 @@ SMALLER = {  # each format's options, and its bytes moved for a bf16 element
 WHOLE_STEPS = {  # the options of each, and its bytes moved for a float32 element
     "AdamW, clipped": ({"max_grad_norm": 1.0}, 32),
     "AdamW, clipped and averaged": ({"max_grad_norm": 1.0, "ema_decay": 0.999}, 40),
+}
+BFLOAT16_STEPS = {  # the same for a bfloat16 element
+    "AdamW": ({}, 26),
+    "AdamW, stochastic": ({"compensate": "stochastic"}, 22),
+    "AdamW, 8-bit": ({"moments": "8bit"}, 14.5),
 }
 SECOND_ORDER = "fastopt.SecondOrderOptimizer"
 STEP_KINDS = {"plain step": (False, False), "capturing step": (True, False), "inverting step": (True, True)}
@@ -82,6 +91,24 @@ class Workload:
 def reference(algorithm: str, build: Callable[[Any], Runner], device: torch.device) -> Contender:
     """On a GPU it is thousands of launches a step, and only there to show what the kernels save."""
     return Contender(algorithm, REFERENCE, build, brief=device.type == "cuda")
+
+
+def compiled_contenders(
+    algorithm: str, build: Callable[[Any], Runner], device: torch.device, moved: float | None
+) -> list[Contender]:
+    """On a CPU, the compiled reference. If that CPU has AVX-512, also as it is compiled for one that does not."""
+
+    def without_avx512(tensors: Any) -> Runner:
+        with mock.patch.dict(os.environ, CC=f"{os.environ.get('CC') or 'cc'} -mno-avx512f"):
+            runner = build(tensors)
+            if runner.prepare:
+                runner.prepare()
+            runner.run()
+        return runner
+
+    builds = {COMPILED: build} | ({AVX2: without_avx512} if torch.backends.cpu.get_cpu_capability() == "AVX512" else {})
+    contenders = [Contender(algorithm, *each, bytes_moved=moved, visible=False) for each in builds.items()]
+    return contenders if device.type == "cpu" else []
 
 
 def new_parameters(shapes: models.Shapes, device: torch.device, dtype=torch.float32) -> list[nn.Parameter]:

@@ -1,21 +1,25 @@
 """The docs' short tables, each of which answers one question from a run's results. The JSON has the rest."""
 
+from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
 from bench import models
 from bench.contenders import (
+    AVX2,
     BYTES_PER_ELEMENT,
-    FUSED_FALLBACK,
+    COMPILED,
     KERNELS,
     REFERENCE,
     REPLAYED,
+    SEPARATE_CALLS,
     TORCH_MUON,
     WHOLE_STEPS,
     YARDSTICK,
     elements,
 )
-from bench.report import Results, figure, find, megabytes, on_gpu, share_of_bandwidth, table
+from bench.cpu_races import RACES
+from bench.report import OURS, Results, figure, find, megabytes, on_gpu, share_of_bandwidth, table
 
 Record = dict[str, Any]
 
@@ -36,15 +40,15 @@ def _races(results: Results, records: list[Record]) -> list[dict[str, str]]:
     rows, unit = [], _unit(results)
     for (workload, algorithm), group in _grouped(records, "workload", "algorithm").items():
         named = {record["name"]: record for record in group}
-        ours = named[KERNELS] if "ms" in named.get(KERNELS, {}) else named.get(FUSED_FALLBACK, named.get(REFERENCE, {}))
+        ours = next((named[name] for name in OURS if "ms" in named.get(name, {})), {})
         peers = [
             each for name, each in named.items() if "fastopt" not in name and REPLAYED not in name and "ms" in each
         ]
         peer = min(peers, key=lambda record: record["ms"], default={})
         if "ms" in ours:
             row = {"workload": workload, "optimizer": algorithm, f"fastopt, {unit}": figure(ours["ms"])}
-            if ours["name"] == KERNELS:
-                row["its reference, ms"] = figure(named.get(REFERENCE, {}).get("ms"))
+            if ours["name"] != REFERENCE:
+                row["reference, ms"] = figure(named.get(REFERENCE, {}).get("ms"))
             row |= {"fastest peer": peer.get("name", "none"), f"peer, {unit}": figure(peer.get("ms"))}
             row |= {"fastopt, extra MB": megabytes(ours), "peer, extra MB": megabytes(peer)}
             row["of copy bandwidth"] = share_of_bandwidth(results, named.get(KERNELS + REPLAYED, ours))
@@ -68,7 +72,7 @@ def headline(results: Results) -> str:
         peers = [each for each in records if each["algorithm"] == step and "fastopt" not in each["name"]]
         peer = min((each for each in peers if "operand_bytes" in each), key=itemgetter("launches"), default=None)
         if peer is not None and step in ours:
-            times = f"{unit}, kernels" if on_gpu(results) else f"{unit}, fallback"
+            times = f"{unit}, kernels" if on_gpu(results) else unit
             row = {"step": step, "peer": peer["name"]}
             row["bytes an element"] = f"{ours[step]} vs {peer['operand_bytes'] / size:.0f}"
             row["launches"] = f"{race['kernel launches (count)']} vs {peer['launches']}"
@@ -78,7 +82,7 @@ def headline(results: Results) -> str:
 
 
 def overview(results: Results) -> str:
-    records = find(results, "step") + find(results, "merge")
+    records = [record for suite in ("step", "whole", "bfloat16", "merge") for record in find(results, suite)]
     return _table(_races(results, records), without=("fastopt, extra MB", "peer, extra MB"))
 
 
@@ -91,7 +95,30 @@ def whole_steps(results: Results) -> str:
         {"workload": record["workload"], "step": record["algorithm"], "how": record["name"]}
         | {_unit(results): figure(record.get("ms")), "launches (count)": str(record.get("launches", ""))}
         for record in find(results, "whole")
+        if record["name"] in (KERNELS, SEPARATE_CALLS, KERNELS + REPLAYED, SEPARATE_CALLS + REPLAYED)
+        and (on_gpu(results) or "one element" in record["workload"])
     ]
+    return _table(rows)
+
+
+def compiled_steps(results: Results) -> str:
+    """Each cell has a figure for each of the race's workloads."""
+
+    def each(pairs: list[tuple[Record, Record]], text: Callable[[Record, Record], str]) -> str:
+        return " / ".join(text(*pair) for pair in pairs)
+
+    def ratio(ours: Record, peer: Record) -> str:
+        return f"{ours['ms'] / peer['ms']:.2f}"
+
+    rows = []
+    for race in RACES:
+        compiled, avx2, uncompiled = (list(race.records(results, name)) for name in (COMPILED, AVX2, REFERENCE))
+        if compiled:
+            row = {"step": race.label, "peer": race.peer or "the fastest"}
+            row |= {"CPU ms": each(compiled, lambda ours, _: figure(ours["ms"]))}
+            row |= {"over the peer's": each(compiled, ratio), "with AVX2": each(avx2, ratio)}
+            row |= {"uncompiled": each(uncompiled, lambda ours, peer: f"{ours['ms'] / peer['ms']:.1f}")}
+            rows.append(row | {"of copy bandwidth": each(compiled, lambda ours, _: share_of_bandwidth(results, ours))})
     return _table(rows)
 
 

@@ -1,7 +1,8 @@
 """Everything that a first run on a GPU should answer, in under ten minutes and with no network.
 
-It runs the GPU tests, a short benchmark, the tuning sweep, and as many kernel tests as time allows. A stage that fails
-or runs out of time is recorded, and the next one starts. `python -m bench --publish` takes the file that it leaves.
+It runs the tests of Muon's and KFAC's values, which depend on cuBLAS and so no mock can check. Then come the GPU tests,
+a short benchmark, the tuning sweep, and as many kernel tests as time allows. A stage that fails or runs out of time is
+recorded, and the next one starts. `python -m bench --publish` takes the file that it leaves.
 """
 
 import argparse
@@ -28,8 +29,11 @@ def _stages(folder: Path, quick: bool) -> dict[str, tuple[list, Path, float]]:
     """Each one's arguments to Python, the file that it writes, and the most seconds that it may take."""
 
     def tests(name: str, seconds: float, *selection: str) -> tuple[list, Path, float]:
-        workers = str(min(8, os.cpu_count() or 1))
-        arguments = [*f"-m pytest -q -n {workers} -p no:benchmark --tb=short --junitxml".split(), folder / name]
+        workers = str(len(os.sched_getaffinity(0)))
+        arguments = [
+            *f"-m pytest -q -n {workers} -p no:benchmark --dist worksteal --tb=short --junitxml".split(),
+            folder / name,
+        ]
         return [*arguments, *selection], folder / name, seconds
 
     def bench(name: str, seconds: float, *selection: str) -> tuple[list, Path, float]:
@@ -37,17 +41,17 @@ def _stages(folder: Path, quick: bool) -> dict[str, tuple[list, Path, float]]:
         return [*arguments, *selection], folder / name, seconds
 
     # The tensor of two billion elements needs most of a GPU's memory, which the workers share.
-    others = [
-        f"tests/{name}"
-        for name in ("first_order", "matrix", "multi_task", "kfac", "torchsso", "released", "test_cost.py")
-    ]
+    values = ["tests/matrix/test_muon_values.py", "tests/kfac/test_values.py"]
+    others = [f"tests/{name}" for name in ("first_order", "matrix", "multi_task", "kfac", "torchsso", "released")]
+    others += (f"--ignore={path}" for path in values)
     others.append("tests/test_pretrained.py")  # which skips a model that has not been downloaded
     on_cuda = [f"tests/test_{name}.py" for name in ("gpu", "graphs", "building")]
     on_cuda.append("tests/first_order/test_fused_fallback.py")
     return {
-        "GPU tests": tests("gpu.xml", 130, *on_cuda, "tests/stacks/test_gpus.py"),
-        "benchmark": bench("bench.json", 190, "--only", *SUITES),
-        "tuning sweep": bench("tune.json", 100, "--tune"),
+        "Muon's and KFAC's values": tests("values.xml", 90, *values, "-m", "kernel"),
+        "GPU tests": tests("gpu.xml", 120, *on_cuda, "tests/stacks/test_gpus.py"),
+        "benchmark": bench("bench.json", 180, "--only", *SUITES),
+        "tuning sweep": bench("tune.json", 70, "--tune"),
         "kernel tests": tests("kernels.xml", TOTAL_SECONDS, *others, "-m", "kernel", "-k", "not two_billion"),
     }
 

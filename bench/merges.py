@@ -11,16 +11,18 @@ from torch import nn
 import fastopt
 from bench import models
 from bench.contenders import (
+    BACKENDS,
+    COMPILED,
     KERNELS,
     REFERENCE,
     Contender,
     Runner,
     Workload,
+    compiled_contenders,
     elements,
     image_batch,
     load,
     new_parameters,
-    reference,
 )
 
 
@@ -31,7 +33,7 @@ def task_gradients(shapes: models.Shapes, tasks: int, device: torch.device) -> l
 def merging(algorithm: str, name: str, unreached: float = 0.0) -> Callable[[Any], Runner]:
     def build(pairs: list[tuple[nn.Parameter, list]]) -> Runner:
         params, tasks = [param for param, _ in pairs], len(pairs[0][1])
-        backend = "triton" if name == KERNELS else "reference"
+        backend = BACKENDS[name]
         if algorithm == "MetaBalance":
             method = fastopt.MetaBalance(params, backend=backend)
         else:
@@ -82,10 +84,11 @@ def merges(device: torch.device, shapes: models.Shapes, task_counts: tuple[int, 
         moved, contenders = (8 * tasks + 4) * elements(shapes), []
         for algorithm in ("MetaBalance", "GradVac", "UPGrad"):
             contenders.append(Contender(algorithm, KERNELS, merging(algorithm, KERNELS), device.type == "cuda", moved))
-            contenders.append(reference(algorithm, merging(algorithm, REFERENCE), device))
+            contenders += compiled_contenders(algorithm, merging(algorithm, COMPILED), device, moved)
+            contenders.append(Contender(algorithm, REFERENCE, merging(algorithm, REFERENCE), brief=True))
         contenders += [Contender(name, "TorchJD", functools.partial(torchjd, name)) for name in ("GradVac", "UPGrad")]
         tensors = functools.partial(task_gradients, shapes, tasks, device)
-        yield Workload("merge", f"ResNet-50, {tasks} tasks", tensors, contenders, passes=3)
+        yield Workload("merge", f"ResNet-50, {tasks} tasks", tensors, contenders)
 
 
 def _tables(rows: int, device: torch.device) -> tuple[nn.ModuleList, torch.Tensor]:

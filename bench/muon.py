@@ -1,5 +1,6 @@
 """Muon beside PyTorch's: its time on GPT-2's matrices, and counts for models too large to run."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -51,18 +52,29 @@ def counted_step(cls: Any, shapes: models.Shapes, **group: Any) -> Cost:
 
 
 def muon_steps(device: torch.device, quick: bool) -> Iterator[Workload]:
-    on_gpu = device.type == "cuda"
-    name = "GPT-2's matrices" if on_gpu else "The matrices of one block of GPT-2"
-    shapes = [(24, 48)] if quick else models.gpt2_matrices()[: None if on_gpu else 4]
-    contenders = [reference("Muon", stepping(fastopt.Muon, backend="reference"), device)]
-    if on_gpu:  # PyTorch's bfloat16 products take a minute on a CPU without instructions for them
-        contenders += [
-            Contender("Muon", TORCH_MUON, stepping(torch.optim.Muon)),
-            Contender("Muon", KERNELS, stepping(fastopt.Muon, backend="triton")),
-            Contender("Muon", KERNELS + REPLAYED, replaying(fastopt.Muon, backend="triton"), visible=False),
-        ]
-    tensors = functools.partial(new_parameters, shapes, device)
-    yield Workload("muon", f"{name}, float32", tensors, contenders, passes=5 if on_gpu else 3, burst=5 if on_gpu else 1)
+    """PyTorch's is timed only on a GPU. Its bfloat16 products take a minute on a CPU without instructions for them."""
+
+    def workload(name: str, shapes: models.Shapes, contenders: list[Contender], **turns: int) -> Workload:
+        tensors = functools.partial(new_parameters, [(24, 48)] if quick else shapes, device)
+        return Workload("muon", f"{name}, float32", tensors, contenders, **turns)
+
+    uncompiled = [reference("Muon", stepping(fastopt.Muon, backend="reference"), device)]
+    if device.type != "cuda":
+        yield workload("The matrices of one block of GPT-2", models.gpt2_matrices()[:4], uncompiled, passes=3)
+        return
+    eager = [
+        Contender("Muon", TORCH_MUON, stepping(torch.optim.Muon)),
+        Contender("Muon", KERNELS, stepping(fastopt.Muon, backend="triton")),
+    ]
+    replayed = [  # in which PyTorch's many launches cost it nothing. It would read a tensor rate on the host
+        Contender("Muon", TORCH_MUON + REPLAYED, replaying(torch.optim.Muon, lr=1e-3), visible=False),
+        Contender("Muon", KERNELS + REPLAYED, replaying(fastopt.Muon, backend="triton"), visible=False),
+    ]
+    yield workload("GPT-2's matrices", models.MATRICES["GPT-2"], uncompiled + eager + replayed, burst=5)
+    for pair in (eager, replayed):  # so that only two states are in memory together
+        yield workload(
+            "Llama-3.2-1B's matrices", models.MATRICES["Llama-3.2-1B"], list(map(dataclasses.replace, pair)), burst=2
+        )
 
 
 def counts() -> dict[str, dict[str, dict[str, int]]]:

@@ -15,6 +15,7 @@ _TABLES = {
     "headline": digests.headline,
     "steps": digests.steps,
     "whole steps": digests.whole_steps,
+    "compiled steps": digests.compiled_steps,
     "muon counts": digests.muon_counts,
     "merges": digests.merges,
     "state sizes": digests.state_sizes,

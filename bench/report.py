@@ -5,9 +5,10 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from bench.contenders import FUSED_FALLBACK, ITS_PYTHON, KERNELS, LEFT_OUT, REFERENCE, REPLAYED
+from bench.contenders import COMPILED, FUSED_FALLBACK, ITS_PYTHON, KERNELS, LEFT_OUT, REFERENCE, REPLAYED
 
 Results = dict[str, Any]
+OURS = (KERNELS, FUSED_FALLBACK, COMPILED, REFERENCE)  # `backend="auto"` takes the first of these that can run
 NOT_MEASURED = "This run did not measure it."
 
 
@@ -69,7 +70,7 @@ def costs(results: Results, suites: list[str]) -> str:
     rows, previous = [], None
     for record in (record for suite in suites for record in find(results, suite)):
         same = find(results, record["suite"], workload=record["workload"], algorithm=record["algorithm"])
-        ours = [each["ms"] for each in same if each["name"] in (KERNELS, REFERENCE, FUSED_FALLBACK) and "ms" in each]
+        ours = [each["ms"] for each in same if each["name"] in OURS and "ms" in each]
         ms = record.get("ms")
         rows.append(
             [
@@ -94,7 +95,7 @@ def costs(results: Results, suites: list[str]) -> str:
 def losses(results: Results) -> str:
     """Every workload on which a peer is faster. A graph replay is compared only with another."""
     rows = []
-    for suite in ("whole", "muon", "step", "host", "8-bit", "size", "merge", "curvature"):
+    for suite in ("whole", "bfloat16", "muon", "step", "host", "8-bit", "size", "merge", "curvature"):
         races: dict[tuple, list[dict[str, Any]]] = {}
         for record in find(results, suite):
             if "ms" in record and not record["name"].endswith(ITS_PYTHON):  # which takes no step

@@ -82,15 +82,18 @@ def replaying(cls: Any, **options) -> Callable[[Any], Runner]:
     """A step that is captured in a CUDA graph, which leaves the device's time alone."""
 
     def build(params: list[nn.Parameter]) -> Runner:
-        optimizer = _warmed_up(cls, params, lr=torch.tensor(1e-3, device=params[0].device), **options)
+        optimizer = _warmed_up(cls, params, **{"lr": torch.tensor(1e-3, device=params[0].device)} | options)
         return replay_of(optimizer.step)
 
     return build
 
 
 def replay_of(step: Callable[[], object]) -> Runner:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):  # which gives the stream its workspace for cuBLAS
+        step()
+    with torch.cuda.graph(graph, stream=stream):
         step()
     return Runner(lambda: (step, graph.replay()))  # which keeps alive the optimizer that the graph writes to
 

@@ -1,11 +1,12 @@
 """The project's targets, and whether a run meets them in every one of its rounds."""
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import NamedTuple
 
 from bench.contenders import (
     ALGORITHMS,
+    COMPILED,
     FUSED_FALLBACK,
     ITS_PYTHON,
     KERNELS,
@@ -19,6 +20,7 @@ from bench.contenders import (
     WHOLE_STEPS,
     YARDSTICK,
 )
+from bench.cpu_races import RACES
 from bench.report import Results, find, on_gpu, table
 from bench.timing import ROUNDS
 
@@ -60,16 +62,15 @@ def _on_the_host(results: Results) -> Iterator[Target]:
 
 
 def _on_a_cpu(results: Results) -> Iterator[Target]:
-    def step(algorithm: str, *names: str) -> float | None:
-        return _ms(results, "step", "ResNet-50, float32", algorithm, *names or [REFERENCE])
-
     for model, bound in (("ResNet-50", 1.15), ("GPT-2", 1.15), ("LoRA", 1.3)):
         times = [_ms(results, "step", f"{model}, float32", "AdamW", name) for name in (FUSED_FALLBACK, YARDSTICK)]
         yield Target(f"CPU step of AdamW over PyTorch's fused one; {model}", _ratio(*times), bound)
-    timm, torch = step("LAMB", "timm foreach", "timm loop"), step("RAdam", "torch.optim foreach", "torch.optim loop")
-    yield Target("CPU step of LAMB over timm's faster path; ResNet-50", _ratio(step("LAMB"), timm), 0.85)
-    yield Target("CPU step of RAdam over `torch.optim`'s faster path; ResNet-50", _ratio(step("RAdam"), torch), 0.85)
-    yield Target("CPU step of RangerLars over LAMB's; ResNet-50", _ratio(step("RangerLars"), step("LAMB")), 1.15)
+    for race in RACES:
+        for ours, peer in race.records(results, COMPILED):
+            name = f"{race.label}, over {race.peer or 'the fastest peer'}; {ours['workload']}"
+            yield Target(name, ours["ms"] / peer["ms"], race.bound)
+    times = [_ms(results, "step", "ResNet-50, float32", name, COMPILED) for name in ("RangerLars", "LAMB")]
+    yield Target("CPU step of RangerLars over LAMB's; ResNet-50", _ratio(*times), 1.15)
 
 
 def _growth(results: Results) -> Iterator[Target]:
@@ -120,8 +121,10 @@ def _on_a_gpu(results: Results) -> Iterator[Target]:
             times = [_ms(results, "whole", "GPT-2, float32", step, name + suffix) for name in (SEPARATE_CALLS, KERNELS)]
             yield Target(f"Speed over {SEPARATE_CALLS}'{suffix}; {step}", _ratio(*times), bound, False)
     yield Target("LAMB's speed over apex's; GPT-2, float32", speed_up("LAMB", KERNELS, "apex"), 1.2, False)
-    times = [_ms(results, "muon", "GPT-2's matrices, float32", "Muon", name) for name in (TORCH_MUON, KERNELS)]
-    yield Target("Muon's speed over PyTorch's; GPT-2's matrices, float32", _ratio(*times), 1.5, False)
+    for model, suffix in product(("GPT-2", "Llama-3.2-1B"), ("", REPLAYED)):
+        workload = f"{model}'s matrices, float32"
+        times = [_ms(results, "muon", workload, "Muon", name + suffix) for name in (TORCH_MUON, KERNELS)]
+        yield Target(f"Muon's speed over PyTorch's{suffix}; {workload}", _ratio(*times), 1.5, False)
     names = {record["name"] for record in find(results, "step")}
     peers = [name for name in names if "fastopt" not in name and REPLAYED not in name]
     for name in ALGORITHMS:

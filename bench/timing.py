@@ -1,6 +1,8 @@
 """The timing loop, as a pytest-benchmark plugin. Only `Clock` differs between a CPU and a GPU."""
 
+import ctypes
 import gc
+import platform
 import statistics
 import time
 from collections.abc import Callable
@@ -51,6 +53,18 @@ class Clock:
         before = torch.cuda.memory_allocated()
         run()
         return torch.cuda.max_memory_allocated() - before
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse what is freed, as tcmalloc and jemalloc do.
+
+    By default it maps a large tensor anew unless an earlier workload happens to have left a hole that large. The page
+    faults then more than double the time of a peer with large temporaries, in some runs and not in others.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        m_trim_threshold, m_mmap_max, mallopt = -1, -4, ctypes.CDLL(None).mallopt
+        mallopt(m_mmap_max, 0)
+        mallopt(m_trim_threshold, -1)
 
 
 def copy_bandwidth(device: torch.device, size: int) -> float:
@@ -116,7 +130,7 @@ class Session:
             if len(entry.turns) == _turns(workload, contender):
                 entry.runner = None  # which frees its state
         except Exception as error:  # a peer may fail in any way, which must not end the run
-            missing = isinstance(error, ImportError | TimeoutError) or 'backend="triton" cannot run' in str(error)
+            missing = isinstance(error, ImportError | TimeoutError) or '" cannot run: ' in str(error)  # a backend
             problem = f"{error.name} is not installed" if isinstance(error, ModuleNotFoundError) else str(error)
             verdict = "" if missing else f"failed: {type(error).__name__}: "
             entry.record["note"] = verdict + problem.split("\n")[0][:90]

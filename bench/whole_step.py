@@ -12,15 +12,16 @@ import fastopt
 from bench import models
 from bench.contenders import (
     KERNELS,
+    REFERENCE,
     REPLAYED,
     SEPARATE_CALLS,
     WHOLE_STEPS,
     Contender,
     Runner,
     Workload,
+    compiled_contenders,
     elements,
     new_parameters,
-    reference,
 )
 from bench.steppers import replay_of
 
@@ -60,23 +61,32 @@ def _replayed(cls: Any, **options: Any) -> Callable[[Any], Runner]:
     return build
 
 
+def _eager_contenders(algorithm: str, options: dict[str, Any], times_kernels: bool) -> list[Contender]:
+    return [
+        Contender(algorithm, KERNELS, _eager(fastopt.AdamW, **options, backend="triton"), timed=times_kernels),
+        Contender(algorithm, SEPARATE_CALLS, _eager(SeparateCalls, **options)),
+    ]
+
+
 def whole_steps(device: torch.device, name: str, shapes: models.Shapes) -> Iterator[Workload]:
-    on_gpu, on_the_host = device.type == "cuda", []
+    on_gpu = device.type == "cuda"
     for algorithm, (options, traffic) in WHOLE_STEPS.items():
-        kernels = options | {"backend": "triton"}
-        contenders = [
-            Contender(algorithm, KERNELS, _eager(fastopt.AdamW, **kernels), timed=on_gpu),
-            Contender(algorithm, SEPARATE_CALLS, _eager(SeparateCalls, **options)),
-        ]
-        on_the_host += [Contender(algorithm, each.name, each.build) for each in contenders]
+        contenders, moved = _eager_contenders(algorithm, options, on_gpu), traffic * elements(shapes)
         if on_gpu:
-            ours, theirs = _replayed(fastopt.AdamW, **kernels), _replayed(SeparateCalls, **options)
-            moved = traffic * elements(shapes)
+            ours, theirs = _replayed(fastopt.AdamW, **options, backend="triton"), _replayed(SeparateCalls, **options)
             contenders.append(Contender(algorithm, KERNELS + REPLAYED, ours, bytes_moved=moved, visible=False))
             contenders.append(Contender(algorithm, SEPARATE_CALLS + REPLAYED, theirs, visible=False))
         else:
-            contenders.append(reference(algorithm, _eager(fastopt.AdamW, **options, backend="reference"), device))
+            contenders += compiled_contenders(
+                algorithm, _eager(fastopt.AdamW, **options, backend="compiled"), device, moved
+            )
+            uncompiled = _eager(fastopt.AdamW, **options, backend="reference")
+            contenders.append(Contender(algorithm, REFERENCE, uncompiled, brief=True))
         tensors = functools.partial(new_parameters, shapes, device)
-        yield Workload("whole", f"{name}, float32", tensors, contenders, burst=10 if on_gpu else 3)
+        yield Workload("whole", f"{name}, float32", tensors, contenders, passes=10, burst=10 if on_gpu else 1)
+
+
+def whole_steps_on_the_host(device: torch.device) -> Workload:
+    contenders = [each for name, (options, _) in WHOLE_STEPS.items() for each in _eager_contenders(name, options, True)]
     tensors = functools.partial(new_parameters, [(1,)] * 161, device)
-    yield Workload("whole", "161 tensors of one element", tensors, on_the_host, passes=15, rounds=18)
+    return Workload("whole", "161 tensors of one element", tensors, contenders, passes=15, rounds=18)

@@ -9,11 +9,15 @@ from typing import Any
 import torch
 from torch import nn
 
+import fastopt
 from bench import models
+from bench.bfloat16 import bfloat16_steps
 from bench.contenders import (
     A_GROUP_EACH,
     ALGORITHMS,
+    BACKENDS,
     BYTES_PER_ELEMENT,
+    COMPILED,
     FUSED_FALLBACK,
     ITS_PYTHON,
     KERNELS,
@@ -27,6 +31,7 @@ from bench.contenders import (
     Contender,
     Runner,
     Workload,
+    compiled_contenders,
     elements,
     new_parameters,
     reference,
@@ -35,13 +40,13 @@ from bench.merges import merges, merging, sparse_merges, task_gradients, task_me
 from bench.muon import muon_steps
 from bench.steppers import changing, compiled, python_of_fused_adamw, replaying, stepping
 from bench.training import small_network_steps, training_memory, training_steps
-from bench.whole_step import whole_steps
+from bench.whole_step import whole_steps, whole_steps_on_the_host
 
-OVERVIEW = "overview"  # a workload or a few from each of three suites
+OVERVIEW = "overview"  # a workload or a few from each of five suites
 
 
 def _ours(algorithm: str, name: str) -> Callable[[Any], Runner]:
-    return stepping(ALGORITHMS[algorithm], backend="triton" if name == KERNELS else "reference")
+    return stepping(ALGORITHMS[algorithm], backend=BACKENDS[name])
 
 
 def _peers(algorithm: str, on_gpu: bool) -> Iterator[Contender]:
@@ -73,21 +78,20 @@ def steps(device: torch.device, sizes: dict[str, models.Shapes], dtypes: list[to
         contenders = []
         for algorithm in family:
             contenders.append(Contender(algorithm, KERNELS, _ours(algorithm, KERNELS), timed=on_gpu))
+            known = BYTES_PER_ELEMENT.get(algorithm)
+            moved = known and elements(shapes) * known[dtype != torch.float32]
             if on_gpu:
-                known = BYTES_PER_ELEMENT.get(algorithm)
-                moved, build = (
-                    known and elements(shapes) * known[dtype != torch.float32],
-                    replaying(ALGORITHMS[algorithm], backend="triton"),
-                )
+                build = replaying(ALGORITHMS[algorithm], backend="triton")
                 contenders.append(Contender(algorithm, KERNELS + REPLAYED, build, bytes_moved=moved, visible=False))
+            contenders += compiled_contenders(algorithm, _ours(algorithm, COMPILED), device, moved)
             contenders.append(reference(algorithm, _ours(algorithm, REFERENCE), device))
             if algorithm == "AdamW" and not on_gpu:
-                contenders.append(Contender(algorithm, FUSED_FALLBACK, stepping(ALGORITHMS[algorithm])))
+                contenders.append(Contender(algorithm, FUSED_FALLBACK, stepping(fastopt.AdamW), bytes_moved=moved))
             contenders += _peers(algorithm, on_gpu)
         name, slow = f"{model}, {str(dtype).removeprefix('torch.')}", model == "GPT-2" and not on_gpu
         burst = 10 if on_gpu else 1 if slow else 5  # five steps hold one of Lookahead's
         tensors = functools.partial(new_parameters, shapes, device, dtype)
-        yield Workload("step", name, tensors, contenders, passes=3 if slow else 5, burst=burst)
+        yield Workload("step", name, tensors, contenders, burst=burst)
 
 
 def steps_that_build_slowly(device: torch.device, shapes: models.Shapes) -> Iterator[Workload]:
@@ -112,7 +116,7 @@ def small_states(device: torch.device, name: str, shapes: models.Shapes) -> Iter
     peers["AdamW"].append(("AdamW, 8-bit", "bitsandbytes", stepping("bitsandbytes.optim.AdamW8bit")))
     peers["LAMB"].append(("LAMB, 8-bit", "bitsandbytes", stepping("bitsandbytes.optim.LAMB8bit")))
     for algorithm, cls in ALGORITHMS.items():
-        name_of_ours = KERNELS if on_gpu else REFERENCE
+        name_of_ours = KERNELS if on_gpu else COMPILED
         contenders = [Contender(algorithm, name_of_ours, _ours(algorithm, name_of_ours))]
         for suffix, (options, traffic) in SMALLER.items():
             if algorithm in traffic:
@@ -122,7 +126,7 @@ def small_states(device: torch.device, name: str, shapes: models.Shapes) -> Iter
                     build = replaying(cls, **options, backend="triton")
                     contenders.append(Contender(label, KERNELS + REPLAYED, build, bytes_moved=moved, visible=False))
                 else:
-                    contenders.append(Contender(label, REFERENCE, stepping(cls, **options)))
+                    contenders.append(Contender(label, COMPILED, stepping(cls, **options, backend="compiled")))
         contenders += [Contender(*peer, visible=peer[1] != "bitsandbytes") for peer in peers.get(algorithm, ())]
         yield Workload("8-bit", name, tensors, contenders, passes=3, burst=10 if on_gpu else 1, facts=facts)
     torchao = [
@@ -133,7 +137,7 @@ def small_states(device: torch.device, name: str, shapes: models.Shapes) -> Iter
 
 
 def model_sizes(device: torch.device, shapes: models.Shapes) -> Iterator[Workload]:
-    name = KERNELS if device.type == "cuda" else REFERENCE
+    name = KERNELS if device.type == "cuda" else COMPILED
     for divisor in (100, 10, 1):
         scaled = [(max(1, math.prod(shape) // divisor),) for shape in shapes]
         contenders = [Contender(algorithm, name, _ours(algorithm, name)) for algorithm in ALGORITHMS]
@@ -208,15 +212,20 @@ def select(device: torch.device, suites: list[str], quick: bool) -> list[Workloa
     sizes = {name: [(40, 30), (7,)] if quick else shapes() for name, shapes in models.MODELS.items()}
     resnet, small_network = sizes["ResNet-50"], (2, 4) if quick else (16, 32)
     dtypes = [torch.float32, torch.bfloat16] if device.type == "cuda" else [torch.float32]
-    large = "GPT-2" if device.type == "cuda" else "ResNet-50"
+    chosen = {"GPT-2": sizes["GPT-2"]} if device.type == "cuda" else sizes
     available = {
         OVERVIEW: itertools.chain(
             steps(device, {"ResNet-50": resnet}, [torch.float32]),
+            whole_steps(device, "ResNet-50", resnet),
+            [bfloat16_steps(device, "ResNet-50", resnet)],
             merges(device, resnet, (4,)),
             small_network_steps(device, *small_network),
         ),
         "step": itertools.chain(steps(device, sizes, dtypes), steps_that_build_slowly(device, sizes["GPT-2"])),
-        "whole": whole_steps(device, large, sizes[large]),
+        "whole": itertools.chain(
+            *(whole_steps(device, *model) for model in chosen.items()), [whole_steps_on_the_host(device)]
+        ),
+        "bfloat16": (bfloat16_steps(device, *model) for model in chosen.items()),
         "muon": muon_steps(device, quick),
         "host": host_times(device, (161,) if quick else (16, 161, 1610)),
         "8-bit": small_states(device, *_model_for_8_bits(device, quick)),

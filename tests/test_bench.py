@@ -49,6 +49,7 @@ def test_without_triton_the_overview_still_times_the_reference_and_the_peers(tmp
     assert named[YARDSTICK]["ms"] > 0 and named["fastopt reference"]["ms"] > 0 and "ms" not in named[KERNELS]
     assert all(name in output for name in ("LAMB", "RAdam", "RangerLars", "MetaBalance", "UPGrad", "fastopt.KFAC"))
     assert "triton is not installed" not in output
+    assert DEVICE.type == "cuda" or ("AdamW, clipped and averaged" in output and "ResNet-50, bfloat16" in output)
 
 
 @pytest.mark.slow
@@ -56,7 +57,8 @@ def test_what_there_was_no_time_for_is_reported_and_is_no_pass(tmp_path):
     output, results = quick_run(tmp_path, "--only", "merge", "size", "--seconds", "1e-9")
     assert {record["note"] for record in results["records"]} == {LEFT_OUT} and "Time ran out" in output
     outcome = gpu_check._outcome(0, tmp_path / "results.json")["outcome"]
-    assert outcome == "ran out of time: left out 8 of 8 in merge, 21 of 21 in size"
+    merges = len(report.find(results, "merge"))
+    assert outcome == f"ran out of time: left out {merges} of {merges} in merge, 21 of 21 in size"
 
 
 def test_on_a_gpu_the_reference_has_one_short_turn():
@@ -132,6 +134,21 @@ def test_the_docs_compare_with_the_fastest_eager_peer():
         {"name": "DeepSpeed", "note": "is not installed"},
     )
     assert cells(digests.steps(results), 1) == [["LAMB", "2.5", "apex", "2.8", "0.0", "3.0", "95%", "7"]]
+
+
+def test_a_race_on_a_cpu_takes_its_own_peer_or_else_the_fastest():
+    shared = {"suite": "bfloat16", "workload": "LoRA, bfloat16", "algorithm": "AdamW, 8-bit"}
+    results = on_a_gpu(
+        *({"name": name, "ms": ms} for name, ms in {"fastopt compiled": 2, "timm loop": 8, "timm foreach": 4}.items()),
+        shared | {"name": "fastopt compiled", "ms": 3, "bytes_moved": 1.5e9},
+        shared | {"name": "bitsandbytes", "ms": 30},
+        shared | {"name": YARDSTICK, "ms": 2, "algorithm": "AdamW"},
+    )
+    assert cells(digests.compiled_steps(results), 1) == [
+        [YARDSTICK, "3", "1.50", "50%"],
+        ["bitsandbytes", "3", "0.10", "50%"],
+        ["the fastest", "2", "0.50", ""],
+    ]
 
 
 def test_a_faster_peer_is_shown():
