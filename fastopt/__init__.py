@@ -18,7 +18,7 @@ from fastopt.torchsso.distributed import DistributedSecondOrderOptimizer
 from fastopt.torchsso.fisher import get_closure_for_fisher
 from fastopt.torchsso.optimizer import SecondOrderOptimizer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "KFAC",

@@ -1,6 +1,6 @@
-"""Real training steps of pretrained models on `cuda` tensors: the kernels beside the reference.
+"""Real training steps of pretrained models on the tuned path, beside the plain reference.
 
-Without a GPU, `make simulate` runs this on a mock, which checks values and says nothing of speed.
+Without a GPU, `make simulate` runs the kernels on a mock, which checks values and says nothing of speed.
 """
 
 import pytest
@@ -9,9 +9,8 @@ from torch.nn import functional as F
 
 import fastopt
 from tests.matrix.support import error_of, language_model
-from tests.support import DEVICE, clones, exact, needs_gpu
+from tests.support import DEVICE, assert_close, clones, exact, needs_gpu, on_a_cpu
 
-pytestmark = [needs_gpu, pytest.mark.kernel]
 STEPS = 2
 TEXT = "An optimizer's step does almost no arithmetic, so its time is that of the bytes which it moves."
 
@@ -42,9 +41,11 @@ def exhaustive(*case):
     return pytest.param(*case, marks=pytest.mark.exhaustive)
 
 
+@needs_gpu
+@pytest.mark.kernel
 @pytest.mark.parametrize(
     ("build", "cls", "moments"),
-    [(distilgpt2, fastopt.AdamW, "float32"), (resnet18, fastopt.Lamb, "8bit"),
+    [exhaustive(distilgpt2, fastopt.AdamW, "float32"), (resnet18, fastopt.Lamb, "8bit"),
      exhaustive(distilgpt2, fastopt.Lamb, "float32"), exhaustive(resnet18, fastopt.AdamW, "8bit"),
      exhaustive(resnet18, fastopt.Lamb, "float32"), exhaustive(resnet18, fastopt.AdamW, "float32")],
 )  # fmt: skip
@@ -62,24 +63,68 @@ def test_a_pretrained_model_trains_as_it_does_on_the_reference(build, cls, momen
             twin.grad = param.grad
         optimizer.step()
         reference.step()
-    losses = [loss.item() for loss in (*losses, loss_of())]
-    assert losses == sorted(losses, reverse=True) and losses[-1] < 0.98 * losses[0]
+    assert_learned([loss.item() for loss in (*losses, loss_of())], record_property)
+    assert_agree(optimizer, reference, start, exact, record_property)
 
+
+def assert_learned(losses, record_property):
+    assert losses == sorted(losses, reverse=True) and losses[-1] < 0.98 * losses[0]
+    record_property("losses", losses)
+
+
+def assert_agree(optimizer, reference, start, value_of, record_property):
+    params, twins = (each.param_groups[0]["params"] for each in (optimizer, reference))
     worst, strays = 0.0, 0
     for param, twin, first in zip(params, twins, start):
-        ours, theirs = exact(optimizer, param), exact(reference, twin)
+        ours, theirs = value_of(optimizer, param), value_of(reference, twin)
         # Each step may round a weight the other way, by one float32 spacing.
         allowed = STEPS * 2**-23 * theirs.abs() + 1e-5 * (theirs - first).abs().max()
         strays += (~((ours - theirs).abs() <= allowed)).sum().item()
         worst = max(worst, ((ours - theirs).norm() / (theirs - first).norm()).item())
     # A code too may be rounded the other way, where the arithmetic differs in its last bit.
     coded = sum(param.numel() for param in params if "exp_avg_codes" in optimizer.state[param])
-    assert strays <= 1e-4 * coded and worst < 1e-3 and bool(coded) == (moments == "8bit")
+    assert strays <= 1e-4 * coded and worst < 1e-3 and bool(coded) == (optimizer.moments == "8bit")
     record_property("elements that differ", strays)
-    record_property("losses", losses)
     record_property("difference over distance moved", worst)
 
 
+@pytest.mark.usefixtures("trainer_on_one_gpu")
+@pytest.mark.parametrize(
+    "backend",
+    [
+        pytest.param("compiled", marks=[on_a_cpu, pytest.mark.slow]),
+        pytest.param("triton", marks=[needs_gpu, pytest.mark.kernel]),
+    ],
+)
+def test_distilgpt2_fine_tunes_through_trainer_with_clipping_the_average_and_8_bits(backend, tmp_path, record_property):
+    (model, loss_of), transformers = distilgpt2(), pytest.importorskip("transformers")
+    tokens = transformers.AutoTokenizer.from_pretrained(model.name_or_path)(TEXT).input_ids
+    params, options = list(model.parameters()), {"lr": 1e-4, "max_grad_norm": 1.0, "ema_decay": 0.5, "moments": "8bit"}
+    start, twins, before = clones(params), clones(params), loss_of().item()
+    optimizer = fastopt.AdamW(params, **options, backend=backend)
+    reference = fastopt.AdamW(twins, **options, backend="reference")
+
+    def take_the_same_step(*_):
+        for param, twin in zip(params, twins):
+            twin.grad = param.grad
+        reference.param_groups[0]["lr"] = optimizer.param_groups[0]["lr"]
+        reference.step()
+
+    optimizer.register_step_pre_hook(take_the_same_step)
+    settings = {"max_steps": STEPS, "max_grad_norm": 0, "save_strategy": "no", "dataloader_pin_memory": False}
+    arguments, data = transformers.TrainingArguments(tmp_path, **settings), [{"input_ids": tokens, "labels": tokens}]
+    transformers.Trainer(model, arguments, train_dataset=data, optimizers=(optimizer, None)).train()
+
+    model.eval()
+    assert_learned([before, loss_of().item()], record_property)
+    assert optimizer.grad_norm > 1
+    assert_close(optimizer.grad_norm, reference.grad_norm)
+    for value_of in (exact, lambda own, param: own.state[param]["ema"]):
+        assert_agree(optimizer, reference, start, value_of, record_property)
+
+
+@needs_gpu
+@pytest.mark.kernel
 def test_a_small_llama_takes_muons_steps_as_it_does_on_the_reference(record_property):
     """Real gradients have a low rank, at which float16 costs the iteration more than at a full one."""
     model, twin = (language_model("Llama", attn_implementation="eager").to(DEVICE, torch.bfloat16) for _ in range(2))
