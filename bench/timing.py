@@ -146,7 +146,8 @@ class Session:
             prepare()
             runner.run()
         is_counted = workload.counted and not contender.brief
-        if is_counted and "compiled" not in contender.name and REPLAYED not in contender.name:
+        is_torch_compiled = "compiled" in contender.name and "fastopt" not in contender.name
+        if is_counted and not is_torch_compiled and REPLAYED not in contender.name:
             prepare()
             entry.record["peak_bytes"] = self.clock.peak_bytes(runner.run)
         if is_counted and contender.visible:

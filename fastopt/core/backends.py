@@ -92,7 +92,7 @@ def choose_by_building(backend: str, build: Callable[[], object]) -> str:
     except CannotCompile as error:
         if backend == "auto":
             _warn_once(
-                f"fastopt is running uncompiled on the CPU: {error}. A step then takes 3 to 30 times as long, and "
+                f"fastopt is running uncompiled on the CPU: {error}. A step then takes 2 to 40 times as long, and "
                 'holds temporaries the size of its largest tensor. Pass backend="reference" to accept the cost.'
             )
         return _uncompiled(backend, str(error)).package
