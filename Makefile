@@ -7,8 +7,9 @@ ON_TWO_CORES := -n 2 --dist worksteal
 SIMULATORS := tests/simulators
 ON_PTXSIM := PYTHONPATH=$(SIMULATORS) $(PYTEST) -p ptxsim.plugin
 ON_MOCK_GPUS := $(SIMULATORS)/cudasim/run --gpus 2
-CUDA_TESTS := $(addprefix tests/,test_pretrained.py test_gpu.py test_graphs.py test_rocm.py)
-CUDA_TESTS += tests/kfac/test_values.py tests/matrix/test_muon_values.py tests/first_order/test_fused_fallback.py
+CUDA_TESTS := $(addprefix tests/first_order/,test_pretrained.py test_fused_fallback.py)
+CUDA_TESTS += $(addprefix tests/core/,test_gpu.py test_graphs.py test_rocm.py)
+CUDA_TESTS += $(addprefix tests/matrix/,kfac/test_values.py muon/test_values.py)
 export OLDEST_TRITON := $(abspath $(VENV))/oldest-triton
 
 .PHONY: test test-slow simulate compiled on-ptxsim on-the-mock test-exhaustive bench gpu-check lint
@@ -38,8 +39,8 @@ compiled: $(VENV)/.dev $(OLDEST_TRITON)
 test-exhaustive: $(VENV)/.dev $(OLDEST_TRITON)
 	$(PYTEST) $(ON_TWO_CORES) -m "kernel or exhaustive"
 	$(PYTEST) $(ON_TWO_CORES) tests/kernels -m exhaustive
-	$(ON_MOCK_GPUS) $(PYTEST) $(ON_TWO_CORES) tests/test_pretrained.py -m exhaustive
-	PYTHONPATH=$(OLDEST_TRITON) $(ON_MOCK_GPUS) $(PYTEST) $(ON_TWO_CORES) tests/test_pretrained.py
+	$(ON_MOCK_GPUS) $(PYTEST) $(ON_TWO_CORES) tests/first_order/test_pretrained.py -m exhaustive
+	PYTHONPATH=$(OLDEST_TRITON) $(ON_MOCK_GPUS) $(PYTEST) $(ON_TWO_CORES) tests/first_order/test_pretrained.py
 
 bench: $(VENV)/.bench
 	$(RUN) -m bench

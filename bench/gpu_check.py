@@ -41,11 +41,10 @@ def _stages(folder: Path, quick: bool) -> dict[str, tuple[list, Path, float]]:
         return [*arguments, *selection], folder / name, seconds
 
     # The tensor of two billion elements needs most of a GPU's memory, which the workers share.
-    values = ["tests/matrix/test_muon_values.py", "tests/kfac/test_values.py"]
-    others = [f"tests/{name}" for name in ("first_order", "matrix", "multi_task", "kfac", "torchsso", "released")]
+    values = ["tests/matrix/muon/test_values.py", "tests/matrix/kfac/test_values.py"]
+    others = [f"tests/{name}" for name in ("first_order", "matrix", "multi_task", "torchsso", "released")]
     others += (f"--ignore={path}" for path in values)
-    others.append("tests/test_pretrained.py")  # which skips a model that has not been downloaded
-    on_cuda = [f"tests/test_{name}.py" for name in ("gpu", "graphs", "building")]
+    on_cuda = [f"tests/core/test_{name}.py" for name in ("gpu", "graphs", "building")]
     on_cuda.append("tests/first_order/test_fused_fallback.py")
     return {
         "Muon's and KFAC's values": tests("values.xml", 90, *values, "-m", "kernel"),

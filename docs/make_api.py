@@ -20,7 +20,7 @@ that several classes share is explained where it first appears."""
 
 
 def in_reading_order():
-    """By family, and a base before its subclasses."""
+    """By family, then the simpler classes first, and then as their files have them."""
     families = ["first_order", "timm_registry", "matrix", "multi_task", "torchsso"]
     exported = [getattr(fastopt, name) for name in fastopt.__all__]
 
@@ -29,6 +29,8 @@ def in_reading_order():
             families.index(each.__module__.split(".")[1]),
             not inspect.isclass(each),
             len(getattr(each, "__mro__", ())),
+            each.__module__,
+            inspect.getsourcelines(each)[1],
         )
 
     return sorted(exported, key=place)

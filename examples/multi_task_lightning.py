@@ -1,7 +1,8 @@
 """A recipe: Lightning's manual optimization with GradVac, PCGrad or MetaBalance.
 
 The model's output has a "losses" entry with one loss per task. `make_optimizers(model)` returns
-`[GradVac(...)]`, or `[MetaBalance(...), optimizer]`. Use bf16 or float32, not "16-mixed".
+`[GradVac(...)]`, or `[MetaBalance(...), optimizer]`. On several ranks, give the method `model=model`.
+Use bf16 or float32, not "16-mixed".
 """
 
 import lightning

@@ -1,7 +1,8 @@
 """A recipe: Hugging Face's Trainer with GradVac, PCGrad or MetaBalance.
 
 The model's output has a "losses" entry with one loss per task. Pass a GradVac as both `method` and the
-optimizer, or a MetaBalance as `method` beside an ordinary optimizer. Use bf16 or float32, not fp16.
+optimizer, or a MetaBalance as `method` beside an ordinary optimizer. On several ranks, give the method
+`model=model`. Use bf16 or float32, not fp16.
 """
 
 from pathlib import Path

@@ -1,6 +1,8 @@
 """Making the optimizers available to timm's factory."""
 
+import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -25,9 +27,16 @@ def register_with_timm() -> None:
         True
     """
     for name, cls in registry.by_algorithm().items():
-        flags = {f"has_{key}": key in inspect.signature(cls).parameters for key in ("eps", "betas", "momentum")}
+        arguments = inspect.signature(cls).parameters
+        flags = {f"has_{key}": key in arguments for key in ("eps", "betas", "momentum")}
+        build = cls if "foreach" in arguments else functools.partial(_without_foreach, _muon if cls is Muon else cls)
         # timm reads only what follows the last underscore, so "fast_lamb" would select its own.
-        timm.register(f"fast{name}", _muon if cls is Muon else cls, f"fastopt's fused {cls.__name__}", **flags)
+        timm.register(f"fast{name}", build, f"fastopt's fused {cls.__name__}", **flags)
+
+
+def _without_foreach(build: Callable[..., Any], params: Any, foreach: bool | None = None, **keywords: Any) -> Any:
+    """timm passes it to any class, if the user has given it."""
+    return build(params, **keywords)
 
 
 def _muon(params: Any, **keywords: Any) -> Muon:

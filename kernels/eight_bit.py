@@ -5,7 +5,7 @@ A tile's scales have an entry for each wide access, so that a thread loads its o
 
 import triton.language as tl
 
-from fastopt.core.blocks import BLOCK
+from fastopt.core.declarations import BLOCK
 from fastopt.core.formats import LARGEST_UNIT
 from fastopt.kernels.runtime import INTERPRETED, inline
 

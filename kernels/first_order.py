@@ -14,7 +14,7 @@ from torch import Tensor
 from fastopt.core import backends
 from fastopt.core.batch import Batch
 from fastopt.core.declarations import Algorithm
-from fastopt.core.stages import OverAllTensors, OverShards, Stages, Step
+from fastopt.first_order.declarations import OverAllTensors, OverShards, Stages, Step
 from fastopt.kernels import sums
 from fastopt.kernels.layout import address_of
 from fastopt.kernels.loop_spec import spec_of

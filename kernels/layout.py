@@ -41,9 +41,8 @@ class TensorFacts(NamedTuple):
 
 
 class NoiseFacts(NamedTuple):
-    """If anything is rounded stochastically, a row ends with these, out of the way of what each program reads."""
+    """If anything is rounded stochastically, a row ends with this, out of the way of what each program reads."""
 
-    seed: int  # the address of a stochastic weight's, or 0
     first_index: int  # of the shard in the whole tensor
 
 
@@ -206,6 +205,7 @@ class Layout(Constant):
         numbers, self.numbers_of = _numbers(config or _Nothing)
         self.header, self.config = record_of(header), record_of(numbers)
         self.indexing, self.has_noise = indexing, indexing is not None and indexing.has_noise
+        self.has_seed = formats.SEED in slots
         self.has_average = bool(self.part("weight", "average"))
         facts = get_type_hints(TensorFacts)
         self._axes = [f"axis{axis}" for axis in range(indexing.axes)] if indexing and indexing.axes > 1 else []

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from fastopt.core.blocks import BLOCK
+from fastopt.core.declarations import BLOCK
 from fastopt.kernels import access, noise, sums
 from fastopt.kernels.precision import Cell, Stored
 from fastopt.kernels.runtime import INTERPRETED, inline

@@ -15,7 +15,7 @@ from torch import Tensor
 from fastopt.compat.matmul_precision import float32_sums, full_precision
 from fastopt.core import matrices
 from fastopt.core.batch import Batch
-from fastopt.core.stages import OverShards, Stages, Step
+from fastopt.first_order.declarations import OverShards, Stages, Step
 from fastopt.kernels import sums
 from fastopt.kernels.layout import MatrixChunk, record_of
 from fastopt.kernels.loop_spec import spec_of

@@ -19,10 +19,10 @@ def mix(x: tl.tensor) -> tl.tensor:
 
 @inline
 def own_seed(address: tl.tensor, step: tl.tensor, is_stepped: tl.tensor) -> tl.tensor:
-    """The seed of a stochastic weight, which moves on at step 1. Any other weight has 0."""
-    pointer, mask = address.to(tl.pointer_type(tl.int64)), tl.where(address != 0, is_stepped, False)
-    seed = tl.load(pointer, mask, 0)
-    restarts = tl.where(step == 1, mask, False)
+    """The seed of a stochastic weight, which moves on at step 1."""
+    pointer = address.to(tl.pointer_type(tl.int64))
+    seed = tl.load(pointer, is_stepped, 0)
+    restarts = tl.where(step == 1, is_stepped, False)
     seed = tl.where(restarts, (seed + _SEED_STRIDE) & _LARGEST_SEED, seed)
     tl.store(pointer, seed, restarts)
     return seed

@@ -63,9 +63,10 @@ def prepare_scalars(
     group = table + access.column(row, "group", LAYOUT)
     is_stepped = tl.where(skip, False, exists & (access.column(row, "grad", LAYOUT) != 0))
     state, seed = _scalar_state(table, row, is_stepped, LAYOUT, True), tensor * 0
+    if LAYOUT.has_seed:
+        seed = noise.own_seed(access.column(row, "seed", LAYOUT), state.step, is_stepped)
     if LAYOUT.has_noise:
-        own_seed = noise.own_seed(access.column(row, "seed", LAYOUT), state.step, is_stepped)
-        seed = noise.seed_of(state.step, own_seed, access.column(row, "first_index", LAYOUT))
+        seed = noise.seed_of(state.step, seed, access.column(row, "first_index", LAYOUT))
     scalars = PREPARE(access.config(group, LAYOUT), state)
     if LAYOUT.has_average:
         ema_share = tl.where(load(state.ema_started) == 0, 1.0, access.group_facts(group, LAYOUT).ema_share)

@@ -63,7 +63,7 @@ class Table:
         self._write("counted", batch.counted)
         self._write("merge_group", self.merge_groups)
         if batch.needs_noise:
-            self._write_noise_facts(batch)
+            self._write("first_index", batch.first_indices)
         if axes:
             self._write_axes(axes)
 
@@ -105,10 +105,6 @@ class Table:
         row = self.layout.row
         words = array("q", self._pack_column(*values))  # faster than making the array from the numbers
         self._packed[self.layout.rows_at + row.offset(column) + within : self._groups_at : row.words] = words
-
-    def _write_noise_facts(self, batch: Batch) -> None:
-        self._write("seed", list(map(Tensor.data_ptr, batch.seeds)) or [0] * self.tensors)
-        self._write("first_index", batch.first_indices)
 
     def _write_axes(self, axes: list[list[tuple[int, int]]]) -> None:
         self._write("in_order", (len(of_tensor) == 1 for of_tensor in axes))

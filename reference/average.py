@@ -10,7 +10,7 @@ from fastopt.core.declarations import Slot
 from fastopt.reference.engine.scalars import assign_if
 
 AVERAGE = Slot("ema", kind="average", optional=True, stores="weight")
-AVERAGE_STARTED = Slot("ema_started", (), torch.bool, optional=True)
+AVERAGE_STARTED = Slot("ema_started", (), torch.bool, optional=True, start_of=AVERAGE.key)
 
 
 def update_average(average: Tensor, started: Tensor, weight: Tensor, decay: float) -> None:

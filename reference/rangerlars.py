@@ -16,7 +16,10 @@ from fastopt.reference.engine.scalars import add_scaled, assign_if, at_most
 from fastopt.reference.radam import rectified_direction
 
 # The original saved no slow weights.
-LOOKAHEAD = (Slot("slow_buffer", optional=True), Slot("slow_started", (), torch.bool, optional=True))
+LOOKAHEAD = (
+    Slot("slow_buffer", optional=True),
+    Slot("slow_started", (), torch.bool, optional=True, start_of="slow_buffer"),
+)
 
 
 class Config(NamedTuple):

@@ -1,6 +1,7 @@
 """A tiny run of any exported class, for the promises that all of them make."""
 
 import contextlib
+import inspect
 
 import torch
 import torch.distributed as dist
@@ -18,9 +19,11 @@ def tiny_model(dtype=torch.float32, inputs=3, width=4):
     return nn.Sequential(nn.Linear(inputs, width), nn.Tanh(), nn.Linear(width, 2, bias=False)).to(DEVICE, dtype)
 
 
-def build(cls, model, inner=torch.optim.AdamW, **settings):
+def build(cls, model, /, inner=torch.optim.AdamW, **settings):
     """On the reference, since settings and checkpoints are handled before a backend is chosen."""
     settings |= {"backend": "reference"}
+    if dist.is_initialized() and next(iter(inspect.signature(cls).parameters)) != "model":
+        settings = {"model": model} | settings
     if cls in FIRST_ORDER or cls is fastopt.MetaBalance:
         return cls(model.parameters(), **settings)
     if cls is fastopt.KFAC:

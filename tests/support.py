@@ -49,7 +49,7 @@ def clips_by_default(cls):
     return takes(cls, "max_grad_norm") and inspect.signature(cls).parameters["max_grad_norm"].default is not None
 
 
-WITH_8_BITS = [cls for cls in ALGORITHMS if takes(cls, "moments")]
+WITH_8_BITS = [cls for cls in ALGORITHMS if any(slot.moment for slot in cls._algorithm.slots)]
 ELEMENTWISE = [cls for cls in ALGORITHMS if cls._algorithm.elementwise]
 
 

@@ -1,10 +1,8 @@
 """Reading autograd's graph and state. Its nodes are known only by the names of their classes."""
 
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -17,7 +15,6 @@ from torch.utils._pytree import tree_leaves
 class Survey(NamedTuple):
     leaves: list[Tensor]
     checkpoints: list[Any]  # reentrant ones, whose own backward passes `autograd.grad` cannot see into
-    functions: list[Any]  # custom ones that may run such a pass, and that `surveying_recomputations` cannot follow
     compiled_outputs: set[tuple[Any, int]]  # the outputs of compiled regions that are used
     custom: list[Any]  # every node that runs code other than PyTorch's own, in Python or C++
 
@@ -30,7 +27,7 @@ class Survey(NamedTuple):
 def survey(roots: Iterable[Tensor | GradientEdge]) -> Survey:
     """Walk the graph behind some tensors or edges."""
     edges = (get_gradient_edge(root) if isinstance(root, Tensor) else root for root in roots)
-    found, seen, pending = Survey([], [], [], set(), []), set(), [(edge.node, edge.output_nr) for edge in edges]
+    found, seen, pending = Survey([], [], set(), []), set(), [(edge.node, edge.output_nr) for edge in edges]
     while pending:
         node: Any
         node, output = pending.pop()
@@ -45,11 +42,8 @@ def survey(roots: Iterable[Tensor | GradientEdge]) -> Survey:
                 found.custom.append(node)
             if kind == "AccumulateGrad":
                 found.leaves.append(node.variable)
-            elif isinstance(node, BackwardCFunction) and kind != "CompiledFunctionBackward":
-                if is_checkpoint := "Checkpoint" in kind:
-                    found.checkpoints.append(node)
-                if not (is_checkpoint and _keeps_its_function(node)):
-                    found.functions.append(node)
+            elif isinstance(node, BackwardCFunction) and "Checkpoint" in kind:
+                found.checkpoints.append(node)
             pending += node.next_functions
     return found
 
@@ -86,30 +80,6 @@ def surveying_recomputations(checkpoints: Iterable[Any], report: Callable[[Surve
     finally:
         for node, function in reversed(originals):
             node.run_function = function
-
-
-@contextmanager
-def before_inner_passes(functions: Iterable[Any], report: Callable[[Survey], None]) -> Iterator[None]:
-    """Report the graph of any backward pass that one of these nodes runs, just before it does."""
-    engine: Any = torch.autograd  # PyTorch 2.10 does not show `autograd.backward` to a TorchFunctionMode
-    run, inside = engine._engine_run_backward, threading.local()
-
-    def reporting(roots: Any, *arguments: Any, **options: Any) -> Any:
-        if getattr(inside, "depth", 0) and options.get("accumulate_grad"):
-            report(survey([root for root in roots if getattr(root, "requires_grad", True)]))
-        return run(roots, *arguments, **options)
-
-    def go_deeper(change: int, *_: Any) -> None:
-        inside.depth = getattr(inside, "depth", 0) + change
-
-    with ExitStack() as hooks:
-        if nodes := list(functions):
-            hooks.callback(setattr, engine, "_engine_run_backward", run)
-            engine._engine_run_backward = reporting
-        for node in nodes:
-            hooks.enter_context(node.register_prehook(partial(go_deeper, 1)))
-            hooks.enter_context(node.register_hook(partial(go_deeper, -1)))
-        yield
 
 
 def stacked_edges(tensor: Any) -> list[GradientEdge | None] | None:

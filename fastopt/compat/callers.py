@@ -35,17 +35,8 @@ def is_being_prepared() -> bool:
     return cls is not None and calling_object("__init__", cls) is not None
 
 
-def is_a_checkpointing_tool() -> bool:
-    """Whether `torch.distributed.checkpoint` or FSDP1 has led to this call."""
-    return _is_called_from("torch.distributed.checkpoint", "torch.distributed.fsdp")
-
-
 def is_deepspeed() -> bool:
-    return _is_called_from("deepspeed.")
-
-
-def _is_called_from(*packages: str) -> bool:
-    return any(frame.f_globals.get("__name__", "").startswith(packages) for frame in _frames())
+    return any(frame.f_globals.get("__name__", "").startswith("deepspeed.") for frame in _frames())
 
 
 def _frames() -> list[FrameType]:

@@ -6,8 +6,6 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fastopt.compat import modules
-
 
 def running() -> DistributedDataParallel | None:
     """The wrapper whose forward pass is under way."""
@@ -36,8 +34,3 @@ def will_reduce_gradients(wrapper: DistributedDataParallel) -> bool:
 def lets_ranks_leave_early(wrapper: DistributedDataParallel) -> bool:
     """Whether it is under a `Join` that goes on when some ranks have run out of inputs."""
     return wrapper._join_config.enable and not wrapper._join_config.throw_on_early_termination
-
-
-def on_the_heap() -> list[DistributedDataParallel]:
-    wrappers = (each for each in modules.on_the_heap() if isinstance(each, DistributedDataParallel))
-    return [wrapper for wrapper in wrappers if "_join_config" in vars(wrapper)]

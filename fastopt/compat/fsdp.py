@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
@@ -27,9 +28,10 @@ def parameters(module: Any) -> list[tuple[Tensor, Tensor | None]]:
 
 
 def modules_holding(params: Iterable[Tensor]) -> list[Any]:
-    """The FSDP2 modules that hold any of these."""
-    wanted = set(map(id, params))
-    return [module for module in _registered() if any(id(each.sharded_param) in wanted for each in _records(module))]
+    """The FSDP2 modules that hold any of these, sharded or gathered."""
+    modules = _registered()
+    wanted = set(map(id, params)) if modules else set()
+    return [each for each in modules if not wanted.isdisjoint(map(id, chain(*parameters(each))))]
 
 
 def all_parameters() -> list[Tensor]:

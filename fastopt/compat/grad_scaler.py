@@ -1,7 +1,7 @@
 """What fastopt needs of a `GradScaler` beyond its public methods."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,25 +23,20 @@ def scale_and_overflow(optimizer: object) -> tuple[Any, Any]:
     return getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
 
 
-class RefusesScalerStep:
-    """The base of an optimizer that `scaler.step(optimizer)` would get wrong.
+def refuse_the_question(cls: type, error: Callable[[Any], Exception]) -> None:
+    """Make `scaler.step(optimizer)` raise for that class. It first asks whether the step unscales."""
 
-    That call first asks for this attribute.
-    """
-
-    def _scaler_step_error(self) -> Exception:
-        raise NotImplementedError
-
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        if isinstance(sys._getframe(1).f_locals.get("self"), torch.amp.GradScaler):  # frameworks ask for it too
-            raise self._scaler_step_error()
+    def answer(optimizer: Any) -> bool:
+        if isinstance(sys._getframe(1).f_locals.get("self"), torch.amp.GradScaler):  # frameworks ask too
+            raise error(optimizer)
         return False
 
-    def _refuse_a_calling_scaler(self) -> None:
-        """A wrapper around the optimizer may not pass the question on. This walks the stack, so call it once."""
-        if callers.calling_object("_maybe_opt_step", torch.amp.GradScaler) is not None:
-            raise self._scaler_step_error()
+    setattr(cls, _FUSES_SCALING, property(answer))
+
+
+def is_stepping() -> bool:
+    """Whether a scaler has led to this call, through a wrapper that did not pass its question on."""
+    return callers.calling_object("_maybe_opt_step", torch.amp.GradScaler) is not None
 
 
 def scale_for(scaler: Any, tensors: Sequence[Tensor]) -> Tensor:

@@ -1,41 +1,40 @@
 """Private parts of `torch.nn`'s modules."""
 
-import gc
 import weakref
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 
-def is_constructed(module: nn.Module) -> bool:
-    """Whether `nn.Module.__init__` has run, before which a module cannot be asked for its children."""
-    return "_modules" in vars(module)
+class HiddenHook:
+    """A forward hook that copies and pickles of its module leave out, as does TorchScript."""
 
 
-def on_the_heap() -> list[nn.Module]:
-    """Every module of the process, except any that `gc.freeze()` has hidden."""
-    return among(gc.get_objects())
+def add_hidden_hook(module: nn.Module, hook: Any, **options: bool) -> Callable[[], None]:
+    """Return a function that takes it away again, and that keeps no module alive.
 
-
-def among(objects: list[Any]) -> list[nn.Module]:
-    return [each for each in objects if issubclass(type(each), nn.Module) and is_constructed(each)]
-
-
-def hide_forward_hooks(module: nn.Module, cls: type) -> None:
-    """Leave hooks of that class out of copies and pickles of the module, and out of what TorchScript compiles.
-
-    Handles refer to this very dict, so it gets the methods itself. Calling the module reads its `items()`.
+    Handles refer to the very dict of hooks, so it gets the methods itself. Calling the module reads its `items()`.
     """
-    hooks = weakref.ref(module._forward_hooks)
+    handle, hooks = module.register_forward_hook(hook, **options), weakref.ref(module._forward_hooks)
 
     def others() -> list[tuple[int, Any]]:
-        return [(key, hook) for key, hook in (hooks() or {}).items() if not isinstance(hook, cls)]
+        return [(key, each) for key, each in (hooks() or {}).items() if not isinstance(each, HiddenHook)]
 
-    vars(module._forward_hooks).update(
-        __reduce_ex__=lambda protocol: (OrderedDict, (), None, None, iter(others())),
-        values=lambda: [hook for _, hook in others()],
-    )
+    methods = {
+        "__reduce_ex__": lambda protocol: (OrderedDict, (), None, None, iter(others())),
+        "values": lambda: [each for _, each in others()],
+    }
+    vars(module._forward_hooks).update(methods)
+
+    def remove() -> None:
+        handle.remove()
+        if (left := hooks()) is not None and len(left) == len(others()):
+            for name in methods:
+                vars(left).pop(name, None)
+
+    return remove
 
 
 class _HookedParameters(dict):

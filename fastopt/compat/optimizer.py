@@ -19,14 +19,10 @@ StateDict = dict[str, Any]
 Method = TypeVar("Method")
 
 
-class LeanStep(Optimizer):
-    """`step` goes through PyTorch's wrapper only for a hook or a profiler, as its label takes long to set."""
-
-    def _patch_step_function(self) -> None:
-        cls: Any = type(self)
-        if _CAN_SEE_HOOKS and not getattr(cls.step, "hooked", False):
-            cls.step = _hooked_when_needed(cls.step)
-        super()._patch_step_function()
+def make_step_lean(cls: Any) -> None:
+    """Have `step` go through PyTorch's wrapper only for a hook or a profiler, as its label takes long to set."""
+    if _CAN_SEE_HOOKS and not getattr(cls.step, "hooked", False):
+        cls.step = _hooked_when_needed(cls.step)
 
 
 def _hooked_when_needed(step: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 is_zero_without_memory = Tensor._is_zerotensor  # as the gradient of sgn() is
+version_of = attrgetter("_version")  # how often PyTorch's own operations have written it. Kernels do not count
 
 
 def _for_each(name: str, operation: Callable[..., Tensor]) -> Callable[..., Any]:

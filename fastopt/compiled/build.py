@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from fastopt.core.backends import CannotCompile
-from fastopt.core.blocks import BLOCK
+from fastopt.core.declarations import BLOCK
 
 FOLDER = Path(__file__).parent
 _ON_THIS_CPU = "-march=native -mprefer-vector-width=512" if platform.machine() == "x86_64" else "-mcpu=native"

@@ -15,7 +15,7 @@ from fastopt.compiled.table import BoundTable, Table, address_of, program_in
 from fastopt.core.backends import CannotCompile
 from fastopt.core.batch import Batch
 from fastopt.core.declarations import Algorithm, Scalar
-from fastopt.core.stages import OverShards, Stages, Step
+from fastopt.first_order.declarations import OverShards, Stages, Step
 from fastopt.reference.average import AVERAGE
 from fastopt.reference.engine.first_order import advance_counters, scaling_and_clipping
 

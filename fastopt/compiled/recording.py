@@ -26,7 +26,7 @@ def columns_of(batch: Batch) -> dict[str, Column]:
             raise Unrecordable(f"their state {slot.key!r} has neither the weight's shape nor a single value")
         level = Level.TENSOR if slot.shape == () else Level.BLOCK if slot.kind == "scales" else Level.ELEMENT
         columns[slot.key] = Column(slot.dtype or torch.float32, level)
-    return columns | ({"seed": Column(torch.int64, Level.TENSOR)} if batch.seeds else {})
+    return columns
 
 
 def split(settings: tuple, numbers: list[float]) -> tuple:
@@ -79,7 +79,7 @@ def _step(batch: Batch, algorithm: Algorithm, outline: tuple, row: dict[str, Sym
     """Take the step, and return the tensors whose norms it needed, for each time that it did."""
     config = algorithm.config(*_with_symbols(outline, count(len(FACTS))))
     factor, group_count, ema_decay = (_number("fact", index) for index in FACTS)
-    update = TensorUpdate(algorithm, batch, 0, row, config, None, factor, skip=False, seed=row.get("seed"))
+    update = TensorUpdate(algorithm, batch, 0, row, config, None, factor, skip=False)
     update.group_count = group_count if algorithm.group_counter else None
     update.ema_decay = ema_decay if AVERAGE in batch.slots else None  # type: ignore[assignment]
     update.restart_seed()

@@ -57,7 +57,7 @@ class Table:
 
     def bound(self, batch: Batch) -> "BoundTable":
         """The table with this step's addresses."""
-        columns, suspects = batch.columns | {"seed": batch.seeds}, self._may_be_out_of_order | batch.misplaced
+        columns, suspects = batch.columns, self._may_be_out_of_order | batch.misplaced
         addresses = array("q", chain.from_iterable(_addresses(batch, name, columns[name]) for name in self._names))
         axes = array("q", bytes(8 * len(addresses) if suspects else 0))
         kept: list[Any] = [addresses, axes]

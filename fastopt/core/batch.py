@@ -87,7 +87,6 @@ class Batch:
         # Stochastic rounding goes by each element's index, and so needs to know where the shards lie.
         self.needs_noise = signature.stochastic or bool(self._coded)
         self.first_indices = list(map(sharding.first_index, self.params)) if self.needs_noise else []
-        self.seeds: list[Tensor] = []  # each stochastic weight's seed
         self.operand_names = tuple(operands.columns)
         self.dtypes = {name: dtype.to_real() for name, dtype in signature.dtypes}
         self._is_wrapped = signature.mesh is not None or any(dtype.is_complex for _, dtype in signature.dtypes)
@@ -154,6 +153,7 @@ class Batch:
         self.columns = columns
         if not self._watches:
             self._start_watching()
+            self.remember_scalars(states)
         return self._state_is_valid() and all(map(self._operands_are_valid, self.operand_names))
 
     def _redistribute(self, operands: Operands) -> None:
@@ -169,11 +169,14 @@ class Batch:
         layouts = [(self.device, weight.shape, dense_strides(weight)) for weight in columns["weight"]]
         for name in self.operand_names:
             self._watches[name] = Watch([Form(Tensor, self.dtypes[name], *layout) for layout in layouts])
-        state = self.arrays + self._scalars + self._diagnostics
-        self.addresses = {name: list(map(Tensor.data_ptr, columns[name])) for name in state}
+        self.addresses = {name: list(map(Tensor.data_ptr, columns[name])) for name in self.arrays}
+
+    def remember_scalars(self, states: list[dict[str, Any]]) -> None:
+        scalars = {name: list(map(self._getters[name], states)) for name in self._scalars + self._diagnostics}
+        self.addresses = self.addresses | {name: list(map(Tensor.data_ptr, each)) for name, each in scalars.items()}
         # While these aliases live their addresses cannot be reused, and so are all that there is to check.
-        self._aliases = [tensor.detach() for name in self._scalars + self._diagnostics for tensor in columns[name]]
-        self._kept = {name: columns[name] for name in self._diagnostics}  # known by identity
+        self._aliases = [tensor.detach() for column in scalars.values() for tensor in column]
+        self._kept = {name: scalars[name] for name in self._diagnostics}  # known by identity
 
     def _state_is_valid(self) -> bool:
         columns, addresses = self.columns, self.addresses

@@ -1,119 +1,285 @@
-"""Checking that a `state_dict` is whole and matches the optimizer, before any of it is loaded."""
+"""Saving an optimizer as a plain checkpoint, and loading one in three steps: upgrade, validate, commit."""
 
-import math
-import reprlib
-from collections.abc import Iterator, Mapping, Sequence
-from numbers import Integral, Real
-from typing import Any
+import copy
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastopt.compat.tensors import tensors_in
-from fastopt.core import checks
-from fastopt.core.declarations import Slot
+from fastopt.compat import fsdp
+from fastopt.compat.tensors import map_tensors
+from fastopt.core import checks, sharding, validation
+from fastopt.core.declarations import Group, Slot
+from fastopt.core.formats import LARGEST_SEED, REMAINDER, SEED, suits_8_bits
+from fastopt.core.loan import Loan
+from fastopt.core.model import first_places
+from fastopt.core.state import Member, MemberOf, StateKeeper, States, differs
 
-_STATE_MARKS = {"exp_avg_sq", "exp_avg_sq_codes", "exp_inf"}  # any other unknown entry is the user's own, and is kept
-RUN_SETTINGS = ("backend", "moments", "clip_group", "process_group")  # wrappers copy keywords into groups
-
-
-def refuse(owner: str, problem: str) -> ValueError:
-    return ValueError(f"{owner} cannot load this checkpoint: {problem}. Nothing has been changed.")
-
-
-def check_outline(owner: str, state_dict: Any) -> None:
-    """Refuse a checkpoint without `torch.optim`'s containers, so that they can be read without further checks."""
-    if not isinstance(state_dict, Mapping):
-        raise refuse(owner, f"it is {_found(state_dict)}; pass the dict that state_dict() returned")
-    if not {"state", "param_groups"} <= state_dict.keys():
-        raise refuse(owner, f"it has the keys {list(state_dict)}, where an optimizer's has state and param_groups")
-    states, groups = state_dict["state"], state_dict["param_groups"]
-    if not isinstance(states, Mapping):
-        raise refuse(owner, f"its 'state' is {_found(states)}, not a dict")
-    if not _is_list(groups) or not groups or not all(isinstance(group, Mapping) for group in groups):
-        raise refuse(owner, f"its 'param_groups' is {_found(groups)}, not a list of dicts")
-    for listed in (group.get("params") for group in groups):
-        if not _is_list(listed) or not any(all(isinstance(key, kind) for key in listed) for kind in (Integral, str)):
-            raise refuse(owner, f"a group's 'params' is {_found(listed)}, not a list of indices or of names")
-        for key in listed:
-            if not isinstance(states.get(key), Mapping | None):
-                raise refuse(owner, f"the state of parameter {key!r} is {_found(states[key])}, not a dict")
+StateDict = dict[str, Any]
+_RUN_SETTINGS = ("backend", "moments", "clip_group", "process_group")  # wrappers copy keywords into groups
 
 
-def check_groups(owner: str, groups: list[dict[str, Any]], state_dict: dict[str, Any]) -> None:
-    check_outline(owner, state_dict)
-    saved_groups = state_dict["param_groups"]
-    sizes, saved_sizes = ([len(group["params"]) for group in each] for each in (groups, saved_groups))
-    if sizes != saved_sizes:
-        problem = f"its parameter groups have the sizes {saved_sizes}, and this optimizer's {sizes}"
-        raise refuse(owner, f"{problem}; build it with the same groups")
-    for param, state in saved_states(groups, state_dict):
-        if not param.is_meta and any(tensor.is_meta for tensor in tensors_in(state)):
-            raise refuse(owner, f"its state for {checks.describe(param)} is on the meta device, and so has no values")
+class Reading(NamedTuple):
+    """What a class has made of a checkpoint, without changing anything."""
+
+    common: StateDict  # without what only that class saves
+    commit: Callable[[], None] | None = None  # takes on the rest, and cannot fail
+    member_of: MemberOf | None = None  # if the slots will be others after that
 
 
-def check_state(owner: str, param: Tensor, saved: dict[str, Any], slots: Sequence[Slot]) -> None:
-    if saved and (missing := [slot.key for slot in slots if not slot.optional and saved.get(slot.key) is None]):
-        raise refuse(owner, f"a parameter's state lacks {missing}, so it is damaged or another algorithm's")
-    if foreign := sorted(saved.keys() & _STATE_MARKS - {slot.key for slot in slots}):
-        raise refuse(owner, f"a parameter's state has {foreign}, so it is another algorithm's")
-    for slot in slots:
-        value, shape = saved.get(slot.key), slot.shape_for(param)
-        if shape == ():
-            (check_count if slot.kind == "counter" else _check_number)(owner, slot.key, value)
-        elif value is not None and not _is_like(value, shape, slot.dtype_for(param)):
-            raise refuse(owner, f"its {slot.key!r} is {_found(value)}, for {checks.describe(param)}")
+class Loaded(NamedTuple):
+    """A checkpoint that has been validated."""
+
+    groups: list[Group]
+    states: list[tuple[Member, dict[str, Any]]]
+    others: dict[Any, Any]  # entries of the state that belong to no parameter
 
 
-def check_count(owner: str, key: str, value: Any) -> None:
-    _check_number(owner, key, value)
-    if value is not None and not getattr(value, "is_meta", False) and not 0 <= float(value) < math.inf:
-        raise refuse(owner, f"its {key!r} is {float(value)}, which is no count of steps")
+# Saving
 
 
-def _check_number(owner: str, key: str, value: Any) -> None:
-    is_tensor_of_one = isinstance(value, Tensor) and _is_like(value, (1,) * value.dim(), torch.int64)
-    if not (is_tensor_of_one or isinstance(value, int | float | None)):
-        raise refuse(owner, f"its {key!r} is {_found(value)}, not a number")
+def saved(groups: list[Group], states: States, is_blank: bool) -> StateDict:
+    """The checkpoint in `torch.optim`'s form. It shares the tensors of the state, and nothing else."""
+    params = [param for group in groups for param in group["params"]]
+    places = first_places(params)
+    is_for_ranks = sharding.world_size() > 1 or any(map(_is_sharded, params))
+    saved_states = {}
+    for key, state in states.items():
+        if not isinstance(key, Tensor):
+            saved_states[key] = state
+        elif id(key) in places:
+            saved_states[places[id(key)]] = _for_ranks(key, state, is_blank) if is_for_ranks else dict(state)
+    saved_groups = [
+        map_tensors(_copy, _settings(group)) | {"params": [places[id(param)] for param in group["params"]]}
+        for group in groups
+    ]
+    return {"state": saved_states, "param_groups": saved_groups}
 
 
-def difference(saved: Any, model: Any, name: str) -> str | None:
-    """Where `saved` lacks an entry that `model` has, or has one of another type or shape. Integers are counts."""
-    if isinstance(model, Mapping) and isinstance(saved, Mapping):
-        if missing := [key for key in model if key not in saved]:
-            return f"its {name} lacks {missing}"
-        return next(filter(None, (difference(saved[key], model[key], f"{name}[{key!r}]") for key in model)), None)
-    if _is_list(model) and _is_list(saved) and len(saved) == len(model):
-        return next(filter(None, (difference(*pair, name) for pair in zip(saved, model))), None)
-    if isinstance(model, Tensor):
-        is_valid = _is_like(saved, model.shape, model.dtype)
-    elif isinstance(model, Integral):
-        is_valid = isinstance(saved, Integral) and int(saved) >= 0
-    else:
-        is_valid = isinstance(model, Real) and isinstance(saved, Real)
-    return None if is_valid else f"its {name} is {_found(saved)}, where this optimizer has {_found(model)}"
+def _settings(group: Group) -> Group:
+    """In plain values, since a scheduler or the user may have written anything."""
+    return checks.plain({key: value for key, value in group.items() if key not in ("params", *_RUN_SETTINGS)})
 
 
-def saved_states(groups: list[dict[str, Any]], state_dict: dict[str, Any]) -> Iterator[tuple[Tensor, dict[str, Any]]]:
-    """Each parameter with its saved state, which may be keyed by index or by name."""
-    for group, saved in zip(groups, state_dict["param_groups"]):
-        for param, key in zip(group["params"], saved["params"]):
-            yield param, state_dict["state"].get(key) or {}
+def _is_sharded(param: Tensor) -> bool:
+    return sharding.is_sharded_type(param) or fsdp.is_flattened(param)
 
 
-def _is_list(value: Any) -> bool:
-    return isinstance(value, list | tuple)
+def _for_ranks(param: Tensor, state: dict[str, Any], is_blank: bool) -> dict[str, Any]:
+    """With a float32 remainder. Neither NCCL nor gloo carries int16, and FSDP1 wants one dtype for all arrays.
+
+    Its values stay the same, since `dcp.load` converts those of an int16 file. A whole tensor's goes to host memory,
+    unless it is blank: `set_state_dict` takes a new optimizer's checkpoint as its pattern, and wants one device.
+    """
+    if not isinstance(remainder := state.get(REMAINDER.key), Tensor):
+        return dict(state)
+    stays = is_blank or _is_sharded(param) or remainder.is_meta
+    return state | {REMAINDER.key: (remainder if stays else remainder.cpu()).float()}
 
 
-def _is_like(value: Any, shape: Sequence[int], dtype: torch.dtype) -> bool:
-    """A float may stand for any real dtype, since some tools cast whole checkpoints."""
-    if not isinstance(value, Tensor) or value.layout != torch.strided or value.shape != shape:
+def is_blank(members: Iterable[Member], states: States, counters: Iterable[Any]) -> bool:
+    """Whether the state is as it was before the first step. Where no small entry shows that, the arrays do."""
+    if any(map(differs, counters)):
         return False
-    return value.is_complex() == dtype.is_complex and (value.is_floating_point() or not dtype.is_floating_point)
+    for member in members:
+        state, small = states.get(member.param) or {}, [slot for slot in member.slots if slot.shape is not None]
+        if any(differs(state.get(slot.key), slot.initial) for slot in small or member.slots if slot != REMAINDER):
+            return False
+    return True
 
 
-def _found(value: Any) -> str:
+# Loading, first step
+
+
+def upgraded(state_dict: Any) -> StateDict:
+    """A checkpoint of any release as format 4, in new dicts. Every upgrade of an old format belongs here.
+
+    Formats 1 and 2 need none. Format 3 kept a stochastic weight's seed in the lowest bits of a float64 scalar.
+    """
+    validation.check_outline(state_dict)
+    groups, states = list(map(dict, state_dict["param_groups"])), dict(state_dict["state"])
+    for index in (index for group in groups for index in group["params"] if index in states):
+        state = states[index] = dict(states[index] or {})
+        is_float32_lamb = "step" not in state and _is_scalar(state.get("adam_norm"), torch.float32)
+        carrier = "weight_norm" if is_float32_lamb else "step"
+        if _is_scalar(state.get(carrier), torch.float64):
+            seed = sharding.local(state[carrier]).view(torch.int64) & LARGEST_SEED
+            state[carrier] = state[carrier].float()
+            if seed:
+                state[SEED.key] = seed
+    return {**state_dict, "state": states, "param_groups": groups}
+
+
+def _is_scalar(value: Any, dtype: torch.dtype) -> bool:
+    return isinstance(value, Tensor) and value.dtype == dtype and value.numel() == 1 and not value.is_meta
+
+
+# Second step
+
+
+def validated_groups(
+    groups: list[Group],
+    saved: StateDict,
+    keeper: StateKeeper,
+    hallmarks: Collection[str],
+    check: Callable[[Group], None],
+) -> list[Group]:
+    """The groups as they will be. A setting that the checkpoint lacks keeps its value."""
+    loaded = []
+    for group, saved_group in zip(groups, saved["param_groups"]):
+        validation.check_algorithm(group, saved_group, hallmarks)
+        kept = {key: value for key, value in saved_group.items() if key not in ("params", *_RUN_SETTINGS)}
+        loaded.append(group | detached_copy(kept))
+        try:
+            check(loaded[-1])
+        except ValueError as error:
+            raise ValueError(f"a group has a bad setting ({error})") from None
+        if keeper.counter:
+            count = saved_group.get(keeper.counter)
+            if count is None and any(map(saved["state"].get, saved_group["params"])):
+                raise ValueError(f"its groups have no {keeper.counter!r}, so it is another algorithm's")
+            validation.check_count(keeper.counter, count)
+            loaded[-1][keeper.counter] = keeper.new_counter(group, groups, count)
+    return loaded
+
+
+def validated(
+    groups: list[Group], saved: StateDict, states: States, keeper: StateKeeper, loan: Loan, member_of: MemberOf
+) -> Loaded:
+    """`groups` are the validated ones. A parameter that has state, and none in the checkpoint, starts afresh."""
+    group_of = {param: group for group in groups for param in group["params"]}
+    loaded, as_saved = [], []
+    for param, state in dict(validation.saved_states(groups, saved)).items():
+        if state or states.get(param):
+            member = member_of(param, group_of[param])
+            state, slots = keeper.formats.as_saved(state, member.slots)
+            validation.check_state(param, state, slots)
+            loaded.append((member, state))
+            as_saved.append((member._replace(slots=tuple(slots)), state))
+    if loan:
+        _check_moments_arrived(as_saved, states, loan, keeper.counter)
+    indices = {key for group in saved["param_groups"] for key in group["params"]}
+    return Loaded(groups, loaded, {key: value for key, value in saved["state"].items() if key not in indices})
+
+
+def _check_moments_arrived(
+    loaded: list[tuple[Member, dict[str, Any]]], states: States, loan: Loan, counter: str | None
+) -> None:
+    """Refuse a lenient load that has brought counts, and has left a moment as it was.
+
+    A parameter without a count of its own may be new, so other entries speak only if a whole format is missing.
+    """
+    has_been_filled, left_out, formats_that_arrived, has_brought_anything = (
+        loan.has_been_filled(states),
+        [],
+        set(),
+        False,
+    )
+    for member, state in loaded:
+        own = states.get(member.param) or {}
+        brought = [slot for slot in member.slots if loan.was_brought(own.get(slot.key), state.get(slot.key))]
+        has_brought_anything |= bool(brought)
+        for key in _last_moment(member.slots):
+            if loan.was_left_out(own.get(key), state.get(key), has_been_filled):
+                left_out.append((member, key, any(slot.shape == () for slot in brought), loan.was_blank(own[key])))
+            elif suits_8_bits(member.param):
+                formats_that_arrived.add(key)
+    for member, key, has_its_count, was_blank in left_out:
+        counts_itself = any(slot.kind == "counter" and not slot.optional for slot in member.slots)
+        is_under_way = has_brought_anything or (was_blank and differs(member.group.get(counter or "")))
+        lacks_its_format = suits_8_bits(member.param) and key not in formats_that_arrived
+        if has_its_count or (lacks_its_format and is_under_way and not counts_itself):
+            raise ValueError(
+                f"it has a step count, but for {checks.describe(member.param)} its {key!r} was never filled in, as "
+                "when allow_partial_load meets moments of the other format. Load it with the moments= that it was "
+                'saved with, which is "float32" for another package\'s, and set optimizer.moments afterwards'
+            )
+
+
+def _last_moment(slots: Sequence[Slot]) -> list[str]:
+    """The key of the last moment's values or scales, in a list that is empty if there is no moment."""
+    return [slot.key for slot in slots if slot.moment or slot.kind == "scales"][-1:]
+
+
+# Third step
+
+
+def commit(loaded: Loaded, groups: list[Group], states: States, keeper: StateKeeper, in_place: bool) -> None:
+    """Take on copies. They go `in_place` only for a CUDA graph, since an earlier checkpoint may share those."""
+    written: set[int] = set()
+
+    def taken_on(new: Any, old: Any, is_shared: bool, is_in_the_graph: bool) -> Any:
+        if is_in_the_graph and _is_same_form(old, new) and id(old) not in written:
+            written.add(id(old))
+            sharding.local(old).copy_(sharding.local(new))
+            return old
+        # `dcp.load` fills the optimizer's own tensors, which then stay.
+        return detached_copy(new) if is_shared and new is not old else new
+
+    _keep_rate_tensors(groups, loaded.groups)
+    for group, new in zip(groups, loaded.groups):
+        group.update(
+            {key: taken_on(new[key], group.get(key), False, in_place and key == keeper.counter) for key in new}
+        )
+    # A parameter at a time, so that there is never a second copy of all the state.
+    for (param, _, slots, *_), state in _safe_from_overwriting(loaded.states, states) if in_place else loaded.states:
+        old, theirs = states.get(param) or {}, {0, *map(memory_of, state.values())}
+        in_the_graph = [slot.key for slot in slots if in_place]
+        states[param] = {
+            key: taken_on(value, old.get(key), memory_of(value) in theirs, key in in_the_graph)
+            for key, value in keeper.conformed(param, state, slots, set()).items()
+        }
+    states.update(detached_copy(loaded.others))
+
+
+def _safe_from_overwriting(
+    loaded: list[tuple[Member, dict[str, Any]]], states: States
+) -> list[tuple[Member, dict[str, Any]]]:
+    """The loaded states, with a copy of any tensor that is live state in another place."""
+    live = {memory_of(value) for state in states.values() if isinstance(state, dict) for value in state.values()} - {0}
+
+    def safe(param: Tensor, key: str, value: Any) -> Any:
+        return value.clone() if memory_of(value) in live and value is not states.get(param, {}).get(key) else value
+
+    return [(each, {key: safe(each.param, key, value) for key, value in state.items()}) for each, state in loaded]
+
+
+def _is_same_form(old: Any, new: Any) -> bool:
+    return (
+        isinstance(old, Tensor)
+        and not old.is_inference()
+        and (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
+        and old.stride() == new.stride()
+        and sharding.is_placed_like(old, new)
+    )
+
+
+def _keep_rate_tensors(groups: list[Group], loaded: list[Group]) -> None:
+    """Put each loaded rate into the tensor that its group has, which a graph or the user may hold."""
+    values: dict[int, float] = {}
+    for group, new in zip(groups, loaded):
+        old = group.get("lr")
+        if isinstance(old, Tensor) and not old.is_meta:
+            rate = float(new["lr"])
+            # Groups that shared one tensor can go on sharing it only if they still agree.
+            shares = values.setdefault(id(old), rate) == rate
+            new["lr"] = old.fill_(rate) if shares else torch.full_like(old, rate)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()
+
+
+def detached_copy(value: Any) -> Any:
     if isinstance(value, Tensor):
-        layout = "" if value.layout == torch.strided else "sparse "
-        return f"a {layout}{str(value.dtype).removeprefix('torch.')} tensor of the shape {tuple(value.shape)}"
-    return reprlib.repr(value)
+        return _copy(value)
+    if isinstance(value, dict):
+        return {key: detached_copy(item) for key, item in value.items()}
+    return copy.deepcopy(value)
+
+
+def memory_of(value: Any) -> int:
+    shard = sharding.local(value)
+    is_plain = type(shard) in (Tensor, torch.nn.Parameter) and shard.layout == torch.strided
+    return shard.untyped_storage().data_ptr() if is_plain else 0

@@ -1,17 +1,17 @@
-"""Refusals of bad hyperparameters and tensors. Each says what was wrong and what is allowed."""
+"""Taking settings as people pass them, and refusing bad ones and bad tensors with what is allowed."""
 
 import math
 import operator
 import sys
-from collections.abc import Collection, Mapping
-from numbers import Real
+from collections.abc import Collection, Mapping, Sequence, Set
+from decimal import Decimal
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastopt.compat import fsdp
-from fastopt.core.plain import plain
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 FLOATS_AND_COMPLEX = (*FLOATS, torch.complex64, torch.complex128)
@@ -43,6 +43,25 @@ POSITIVE = Range(math.ulp(0.0), sys.float_info.max, "finite and > 0")
 FINITE = Range(-sys.float_info.max, sys.float_info.max, "finite")
 FRACTION = Range(0.0, 1.0, "in [0, 1]")
 DECAY = Range(0.0, math.nextafter(1.0, 0.0), "in [0, 1)")
+
+
+def plain(value: Any) -> Any:
+    """The value in types that `torch.load` takes with `weights_only`. Tensors and unknown objects stay."""
+    if type(value) in (float, int, bool, str, bytes) or isinstance(value, Tensor):
+        return value
+    if isinstance(value, str):
+        return str.__str__(value)  # `str` would give an enum's name
+    if isinstance(value, Real | Decimal):
+        return int(value) if isinstance(value, Integral) else float(value)
+    if isinstance(value, Mapping):
+        return {plain(key): plain(item) for key, item in value.items()}
+    if isinstance(value, Set):
+        return set(map(plain, value))
+    if isinstance(value, Sequence):
+        return (list if isinstance(value, list) else tuple)(map(plain, value))
+    if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+        return plain(tuple(value) if value.ndim else value.tolist())
+    return value
 
 
 def invalid(name: str, value: Any, allowed: str) -> ValueError:
@@ -131,11 +150,8 @@ def flag(name: str, value: Any) -> bool:
     """Check a switch. `bool` alone would take the text "False" as true."""
     if type(value) is bool:
         return value
-    if isinstance(value, str):
-        is_clear = value.lower() in ("", "true", "yes", "on", "1")
-    else:
-        is_clear = value is None or isinstance(value, Real) or math.prod(getattr(value, "shape", [0])) == 1
-    if not is_clear:
+    is_one_number = isinstance(value, Real) or math.prod(getattr(value, "shape", [0])) == 1
+    if isinstance(value, str) or not (is_one_number or value is None):
         raise invalid(name, value, f"True or False, not a {type(value).__name__}")
     return bool(value)
 

@@ -2,14 +2,16 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastopt.core import blocks, checks
+from fastopt.core import checks
 
+Group = dict[str, Any]  # a parameter group
 Scalar = Tensor | float  # a 0-dim tensor where reading the number would be a host synchronisation
 
 # A Config is a NamedTuple whose fields have these types, bool, a `Literal` of texts, or `Annotated[type, its check]`.
@@ -32,7 +34,25 @@ def scalar_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64  # Apple's GPUs have no float64
 
 
-SlotKind = Literal["value", "counter", "group counter", "diagnostic", "average", "remainder", "codes", "scales"]
+# The elements that share a scale in 8 bits. They follow the logical order, so as to be the same in any memory format.
+BLOCK = 32
+
+
+def blocked_axis(shape: Sequence[int]) -> int:
+    """The last axis from which on the elements make whole blocks, or 0 if a row does not."""
+    return next((axis for axis in range(len(shape) - 1, 0, -1) if math.prod(shape[axis:]) % BLOCK == 0), 0)
+
+
+def scales_shape(shape: Sequence[int], axis: int | None = None) -> tuple[int, ...]:
+    """The shape of a tensor's scales.
+
+    It keeps the axes before the blocked one, so that scales shard as their tensor does.
+    """
+    axis = blocked_axis(shape) if axis is None else axis
+    return (*shape[:axis], math.prod(shape[axis:]) // BLOCK)
+
+
+SlotKind = Literal["value", "counter", "group counter", "diagnostic", "average", "remainder", "seed", "codes", "scales"]
 
 
 class Slot(NamedTuple):
@@ -52,6 +72,7 @@ class Slot(NamedTuple):
     only_if: str | None = None  # the setting that a group must have turned on
     moment: int = 0  # 1 for an average of gradients, and 2 for one of their squares, which 8 bits can store
     stores: str = ""  # the column that it helps to store
+    start_of: str = ""  # the slot that holds nothing until this flag is set
 
     @property
     def lies_like_its_weight(self) -> bool:
@@ -60,7 +81,7 @@ class Slot(NamedTuple):
 
     def shape_for(self, param: Tensor) -> tuple[int, ...]:
         if self.kind == "scales":
-            return blocks.scales_shape(param.shape)
+            return scales_shape(param.shape)
         return param.shape if self.shape is None else self.shape
 
     def dtype_for(self, param: Tensor) -> torch.dtype:

@@ -1,7 +1,8 @@
 """Completing docstrings, so that `help()` explains every argument and the source explains each only once.
 
 A docstring is some text and then sections, such as "Args:". What it leaves out comes from the class or method that it
-overrides, and the meaning of an argument comes last from `keywords.MEANINGS`.
+overrides, and the meaning of an argument comes last from `_MEANINGS`. A constructor's `**options` are
+spelled out in its signature, as the keywords of the bases that it passes them on to.
 """
 
 import inspect
@@ -11,11 +12,44 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from fastopt.core.keywords import MEANINGS
-
 TEXT, LISTS = "", ("Args", "Attributes")
 _TITLES = ("Formula", *LISTS, "Returns", "Example", "Paper")
 _Class = TypeVar("_Class", bound=type)
+_Method = TypeVar("_Method")
+
+# Of the arguments that several classes or methods share. A docstring may give its own instead.
+_MEANINGS = {
+    "params": "The parameters to train, or dicts that each have the `params` and the settings of one group.",
+    "lr": "The learning rate, as a number or a tensor of one element.",
+    "betas": "β₁ and β₂, the shares of their old values that the running averages m of g and v of g² keep at a step.",
+    "eps": "ε, which is added to the root of v so that nothing is divided by zero.",
+    "weight_decay": "λ, the strength of the pull of the weights toward zero.",
+    "maximize": "Whether to climb the gradient, and so maximize the loss.",
+    "foreach": "Has no effect. It is accepted so that existing calls work.",
+    "capturable": "Has no effect, since a CUDA graph can capture any first-order step.",
+    "differentiable": "Must be false, since the step works in place.",
+    "compensate": (
+        "Whether each 16-bit weight keeps what rounding drops from it, at 2 bytes an element, so that small updates "
+        'are not lost. The first-order classes also take `"stochastic"`, which rounds at random and needs no memory.'
+    ),
+    "skip_layers": "Names or classes of modules that get no curvature, nor do the modules inside them.",
+    "curvature_interval": "With the value n, the curvature is measured on updates 1, 1 + n, 1 + 2n and so on.",
+    "inverse_interval": "With the value n, the curvature is inverted on updates 1, 1 + n, 1 + 2n and so on.",
+    "process_group": (
+        "The ranks that train the same model on different data. `None` is the default group, if there is one, and "
+        "`False` is this rank alone."
+    ),
+    "num_tasks": "The number of tasks, from 1 to 64, or a list of their names.",
+    "scaler": "A `GradScaler`, for float16 training. `backward` then scales the losses itself.",
+    "closure": "A function that runs the forward and backward passes. It is called first, with gradients enabled.",
+    "set_to_none": "Whether to drop each `.grad`, which frees its memory, instead of filling it with zeros.",
+    "param_group": "A dict with the `params` of the new group, and any settings that differ from the optimizer's.",
+    "losses": (
+        "A sequence or a 1-D tensor with a scalar loss for each task, or a mapping from the names or indices of some "
+        "tasks to their losses. `None` stands for a task without a loss."
+    ),
+    "retain_graph": "Whether to keep the graph after the last task's backward pass.",
+}
 
 
 def documented(cls: _Class) -> _Class:
@@ -26,6 +60,16 @@ def documented(cls: _Class) -> _Class:
 def documented_like(part: type) -> Callable[[_Class], _Class]:
     """Do as `documented` does, for a class that has the methods of one of its parts without inheriting them."""
     return lambda cls: _with_help_from(_lineage(cls) + _lineage(part), cls)
+
+
+def documented_as(original: Any) -> Callable[[_Method], _Method]:
+    """Give a method the docstring of one that does the same."""
+
+    def decorate(method: _Method) -> _Method:
+        method.__doc__ = original.__doc__
+        return method
+
+    return decorate
 
 
 def public_methods(cls: type) -> Iterator[tuple[str, Any]]:
@@ -51,6 +95,7 @@ def _lineage(cls: type) -> list[type]:
 
 
 def _with_help_from(lineage: list[type], cls: _Class) -> _Class:
+    _spell_out_options([vars(base)["__init__"] for base in lineage if "__init__" in vars(base)])
     _complete(lineage, inspect.signature(cls).parameters)
     for name, method in public_methods(cls):
         versions = [vars(base)[name] for base in lineage if name in vars(base)]
@@ -58,12 +103,29 @@ def _with_help_from(lineage: list[type], cls: _Class) -> _Class:
     return cls
 
 
+def _spell_out_options(constructors: Sequence[Any]) -> None:
+    """Put what the later ones take in the place of the first one's `*arguments` and `**options`."""
+    if not constructors:
+        return
+    found: dict[str, inspect.Parameter] = {}
+    passes_arguments = True
+    for constructor in constructors:
+        parameters = inspect.signature(constructor).parameters
+        for name, each in parameters.items():
+            if each.kind == each.KEYWORD_ONLY or (passes_arguments and each.kind == each.POSITIONAL_OR_KEYWORD):
+                found.setdefault(name, each)
+        passes_arguments = "arguments" in parameters
+        if "options" not in parameters:
+            break
+    in_order = sorted(found.values(), key=lambda each: each.kind)
+    constructors[0].__signature__ = inspect.Signature(in_order, return_annotation=None)
+
+
 def _complete(lineage: Sequence[Any], names: Iterable[str]) -> None:
     found = list(map(sections, lineage))
     whole = dict(ChainMap(*found))
     arguments, attributes = (ChainMap(*(entries(each.get(title, "")) for each in found)) for title in LISTS)
-    meanings = MEANINGS | dict(arguments)
-    names = arguments if "options" in names else names  # a base that takes any keywords, for its subclasses
+    meanings = _MEANINGS | dict(arguments)
     whole["Args"] = _listed({name: meanings[name] for name in names if name in meanings})
     whole["Attributes"] = _listed(dict(attributes))
     parts = [f"{title}:\n{textwrap.indent(whole[title], '    ')}" for title in _TITLES if whole.get(title)]

@@ -4,34 +4,24 @@ import functools
 import inspect
 import reprlib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import repeat
 from typing import Any
 
 import torch.distributed as dist
 
 from fastopt.compat import ddp
-from fastopt.core import sharding
-from fastopt.core.plain import plain
+from fastopt.core import checks, sharding
+from fastopt.core.declarations import Group
 
-_NOT_SETTINGS = {"params", "model", "optimizer", "moments", "foreach", "DEVICE"}  # a group's "moments" does count
-
-
-class WithKeywords:
-    """What `Notices.of_ignored_keys` asks of an optimizer."""
-
-    defaults: dict[str, Any]
-
-    def _group_keywords(self) -> frozenset[str]:
-        """The constructor's keywords for which each group has a value of its own."""
-        return frozenset(self.defaults)
-
-    def _value_of_keyword(self, name: str, default: Any) -> Any:
-        return getattr(self, name, getattr(self, f"_{name}", default))
+_NOT_SETTINGS = {"params", "model", "optimizer", "foreach", "DEVICE"}
+_OF_GROUPS = {"moments", "ema_decay"}  # though `defaults` may lack them
+_OF_THE_WHOLE = {"max_grad_norm"}  # though LAMB's `defaults` has it
 
 
 class Notices:
-    def __init__(self) -> None:
+    def __init__(self, owner: str) -> None:
+        self.owner = owner
         self._said: set[str] = set()
         self._keys: list[str] = []  # of groups, that are names of keywords
         self._outline: list[Any] = []
@@ -42,25 +32,28 @@ class Notices:
             self._said.add(subject or message)
             warnings.warn(message, stacklevel=3)
 
-    def of_ignored_keys(self, optimizer: Any) -> None:
-        """Warn if a group has a keyword that holds for the whole optimizer. This runs at every step."""
+    def of_ignored_keys(self, optimizer: Any, value_of: Callable[[str, Any], Any]) -> None:
+        """Warn if a group has a keyword that holds for the whole optimizer. This runs at every step.
+
+        `value_of(keyword, default)` is the value that takes effect.
+        """
         groups = optimizer.param_groups
         if self._outline_of(groups) == self._outline:
             return
-        of_groups = optimizer._group_keywords()
+        of_groups = (optimizer.defaults.keys() | _OF_GROUPS) - _OF_THE_WHOLE
         keywords = {name: default for name, default in _keywords(optimizer.__class__).items() if name not in of_groups}
         self._keys = [key for key in keywords if any(key in group for group in groups)]
         self._outline = self._outline_of(groups)
         for key in self._keys:
-            used = _comparable(optimizer._value_of_keyword(key, keywords[key]))
+            used = _comparable(value_of(key, keywords[key]))
             for value in (group[key] for group in groups if key in group and _comparable(group[key]) != used):
                 self.say(
-                    f"{type(optimizer).__name__} ignores {key}={reprlib.repr(value)} in a parameter group, since the "
-                    f"constructor's {key} holds for all groups. Pass it there, or give that group its own optimizer.",
+                    f"{self.owner} ignores {key}={reprlib.repr(value)} in a parameter group, since the constructor's "
+                    f"{key} holds for all groups. Pass it there, or give that group its own optimizer.",
                     subject=key,
                 )
 
-    def _outline_of(self, groups: list[dict[str, Any]]) -> list[Any]:
+    def _outline_of(self, groups: list[Group]) -> list[Any]:
         outline: list[Any] = [sum(map(len, groups))]
         for key in self._keys:
             outline += map(id, map(dict.get, groups, repeat(key)))
@@ -89,5 +82,5 @@ def _comparable(value: Any) -> Any:
         return value.group
     if sharding.is_distributed() and value is dist.group.WORLD:
         return None
-    value = plain(value)
+    value = checks.plain(value)
     return list(value) if isinstance(value, tuple) else value

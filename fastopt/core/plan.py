@@ -1,6 +1,6 @@
 """Sorting a step's tensors into batches, and keeping those for as long as they hold."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cache, partial
 from itertools import chain, repeat
 from operator import add, attrgetter, is_, itemgetter, le
@@ -9,26 +9,121 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastopt.core import backends, cuda, exchange, sharding
+from fastopt.core import backends, checks, cuda, exchange, matrices, sharding
 from fastopt.core.batch import WORKING, Batch, Operands, Signature, is_plain, picker
 from fastopt.core.declarations import Slot, working_dtype
+from fastopt.core.formats import SEED
 from fastopt.core.notices import Notices
+from fastopt.core.state import Member, States, has_form
 from fastopt.core.strides import bytes_spanned
 
-States = Mapping[Tensor, dict[str, Any]]
 _MESH = attrgetter("mesh_sum")
 
 
-def signature_of(operands: Operands, index: int, slots: Sequence[Slot], stochastic: bool) -> Signature:
-    """The signature of a parameter that has operands at this step."""
-    param, present, like = operands.params[index], operands.of(index), operands.dtype_like
-    # A column that the parameter lacks takes its dtype from one that it is like.
-    found = {WORKING: working_dtype(param.dtype)}
-    for name, tensor in present.items():
-        found[like.get(name, name)] = tensor.dtype
-    dtypes = (("weight", param.dtype), *((name, found[like.get(name, name)]) for name in operands.columns))
-    plain = all(is_plain(sharding.local(tensor)) for tensor in (param, *present.values()))
-    return Signature(param.device, dtypes, tuple(slots), plain, sharding.mesh_of(param), stochastic)
+class Planner:
+    """Keeps an optimizer's plan for as long as it holds, and refuses the tensors that no plan could take."""
+
+    def __init__(self, dtypes: Collection[torch.dtype], needs_whole_tensors: bool, notices: Notices) -> None:
+        self._dtypes, self._needs_whole_tensors, self._notices = dtypes, needs_whole_tensors, notices
+        self.plan: Plan | None = None
+        self.is_captured = False  # whether a CUDA graph has the addresses of the state
+        self._context: tuple = ()
+        self._earlier: dict[int, Signature] = {}
+
+    def __reduce__(self) -> tuple:
+        return Planner, (self._dtypes, self._needs_whole_tensors, self._notices)
+
+    def bound(self, operands: Operands, context: tuple, states: States, counters: list[Any]) -> "Plan | None":
+        """The plan, bound to these tensors, if it still describes them. `context` is whatever else it depends on."""
+        plan, self.plan = self.plan, None  # its tables go before the next one's are made
+        if plan is not None and context == self._context:
+            try:
+                self.plan = plan if plan.bind(operands, states, counters) else None
+            except (KeyError, TypeError, AttributeError, RuntimeError):
+                self.plan = None  # state is missing or a tensor is of a new kind; planning mends that, or says so
+            if self.plan is None:
+                self._earlier = plan.signatures()
+        self._context = context
+        return self.plan
+
+    def make(
+        self, operands: Operands, order: Iterable[int], member_at: Callable[[int], Member], states: States, backend: str
+    ) -> "Plan":
+        """Plan for the operands at those places. The last plan's members stay if they can, as gradients may return."""
+        earlier, self._earlier = self._earlier, {}
+        signatures, seen, unmanaged = {}, set(), set(map(id, operands.unmanaged_params))
+        for index in order:
+            param = operands.params[index]
+            present, before = operands.of(index), earlier.get(id(param))
+            if id(param) in seen or not (present or before):
+                continue
+            seen.add(id(param))
+            member = member_at(index)
+            if present:
+                signatures[index] = self._signature(operands, index, member)
+            elif before and self._can_stay(member, before, None if id(param) in unmanaged else states.get(param) or {}):
+                signatures[index] = before
+        if any(map(cuda.is_capturing, {signature.device for signature in signatures.values()})):
+            raise RuntimeError(
+                f"{self._notices.owner} must take a step with these parameters and gradients before a CUDA graph "
+                "captures one; otherwise each replay would set its state up again."
+            )
+        return Plan(operands, signatures, backend, self._notices)
+
+    def keep(self, plan: "Plan", operands: Operands, states: States, counters: list[Tensor]) -> None:
+        """Bind a new plan, once its members have their state."""
+        plan.keep_counters(counters)
+        if not plan.bind(operands, states, counters):
+            raise RuntimeError(
+                f"{self._notices.owner} was given a gradient whose shard does not fit its parameter's. Shard both "
+                "alike, or call zero_grad() and run backward again."
+            )
+        self.plan = plan
+
+    def follow_load(self, states: States, counters: list[Tensor]) -> None:
+        """Keep the plan over a load, which may have undone the warm-up for a CUDA graph."""
+        try:
+            if self.plan is not None:
+                self.plan.follow_load(states, counters)
+        except (KeyError, TypeError):  # the checkpoint has other state
+            self.plan = None
+
+    def _signature(self, operands: Operands, index: int, member: Member) -> Signature:
+        owner, param, present, like = self._notices.owner, member.param, operands.of(index), operands.dtype_like
+        self._check(param)
+        # A column that the parameter lacks takes its dtype from one that it is like.
+        found = {WORKING: working_dtype(param.dtype)}
+        for name, tensor in present.items():
+            checks.gradient(owner, param, tensor, self._dtypes)
+            found[like.get(name, name)] = tensor.dtype
+        return Signature(
+            param.device,
+            (("weight", param.dtype), *((name, found[like.get(name, name)]) for name in operands.columns)),
+            member.slots,
+            all(is_plain(sharding.local(tensor)) for tensor in (param, *present.values())),
+            sharding.mesh_of(param),
+            SEED in member.slots,
+            member.algorithm,
+            None if member.has_many_matrices is None else matrices.form_of(owner, param, member.has_many_matrices),
+        )
+
+    def _check(self, param: Tensor) -> None:
+        if self._needs_whole_tensors:
+            checks.not_flattened(self._notices.owner, param)
+        checks.steppable(self._notices.owner, param, self._dtypes)
+
+    def _can_stay(self, member: Member, signature: Signature, state: dict[str, Any] | None) -> bool:
+        """Whether a member without operands causes no refusal, and needs no new state. An unmanaged one has None."""
+        param, slots = member.param, member.slots
+        try:
+            self._check(param)
+        except (TypeError, RuntimeError):
+            return False
+        if signature.slots != slots or not signature.describes(param):
+            return False
+        if state is None or not slots:
+            return True
+        return has_form(param, state, slots) and all(state[slot.key].device == param.device for slot in slots)
 
 
 class Plan:
@@ -37,6 +132,7 @@ class Plan:
     def __init__(self, operands: Operands, signatures: Mapping[int, Signature], backend: str, notices: Notices) -> None:
         """`signatures` has each member's signature, by its place in the operands."""
         self.batches = _batches(operands, signatures, backend)
+        self.slots: dict[Tensor, tuple[Slot, ...]] = {operands.params[i]: each.slots for i, each in signatures.items()}
         self._notices = notices
         self._tried_for: Any = None
         # It lets unmanaged parameters share a launch with the others, and is never saved.
@@ -89,6 +185,12 @@ class Plan:
         self.advances = {batch: [last[counter.device] is batch for counter in counters] for batch in self.batches}
         self.counters = list(map(Tensor.detach, counters))  # while these aliases live, their addresses are not reused
         self._counter_addresses = list(map(Tensor.data_ptr, counters))
+
+    def follow_load(self, states: States, counters: list[Tensor]) -> None:
+        """Take a checkpoint's scalars for the old ones. `bind` follows arrays that have moved."""
+        for batch, batch_states in zip(self.batches, self._states_of_batches(states)):
+            batch.remember_scalars(batch_states)
+        self.keep_counters(counters)
 
     def add_empty_batch(self, device: torch.device) -> None:
         """Give a batch to a step that has no members or counters, and must still join a sum."""

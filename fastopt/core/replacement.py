@@ -1,79 +1,97 @@
 """Parameters that have taken the places of others in an optimizer's groups."""
 
-import math
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastopt.core import sharding
+from fastopt.core.state import States
 
-_MOST_PADDING = 1.25  # of a flat buffer, over the tensors in it
-
-
-def copies(before: list[int], params: list[Tensor], states: Mapping[Any, Any]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each parameter with state that has left, and the moved or sharded copy of it that has come without any.
-
-    `before` has the ids of the parameters as they last were. Among equal copies, the nearest in order is taken.
-    """
-    current, earlier = set(map(id, params)), set(before)
-    orphans = {id(key): key for key in states if id(key) not in current}
-    left = {place: orphans.pop(key) for place, key in enumerate(before) if key in orphans}
-    newcomers = {place: param for place, param in enumerate(params) if left and id(param) not in earlier}
-    pairs = [(old, new) for old in left for new in newcomers if left[old].shape == newcomers[new].shape]
-    for old, new in sorted(pairs, key=lambda pair: abs(pair[0] - pair[1])):
-        if old in left and not states.get(newcomers[new]) and _is_copy(newcomers[new], left[old]):
-            yield left.pop(old), newcomers[new]
+Places = dict[int, Tensor]  # parameters, by their places in the optimizer
 
 
-def _is_copy(new: Tensor, old: Tensor) -> bool:
-    if new.is_meta or old.is_meta:
-        return False
-    shard, original = sharding.local(new.detach()), sharding.local(sharding.placed_like(old.detach(), new))
-    corner = (slice(4),) * shard.dim()  # which tells most others apart without moving a whole tensor
-    return all(torch.equal(shard[part], original[part].to(shard)) for part in (corner, ...))
-
-
-class Shapes:
-    """The shapes of an optimizer's parameters, by which it knows flat buffers when they replace those."""
+class Roster:
+    """An optimizer's parameters as they last were. It keeps none alive."""
 
     def __init__(self) -> None:
-        self._forget()
-
-    def _forget(self) -> None:
-        self._given: Counter[tuple[int, ...]] = Counter()
-        self._frozen: Counter[tuple[int, ...]] = Counter()
+        self.ids: list[int] = []
+        self._shapes: Counter[torch.Size] = Counter()
         self._were_parameters = True
 
     def add(self, params: Sequence[Tensor]) -> None:
-        self._given += _shapes(params)
-        self._frozen += _shapes([param for param in params if not param.requires_grad])
-        self._were_parameters &= all(isinstance(param, nn.Parameter) for param in params)
+        self.ids += map(id, params)
+        self._shapes += _shapes(params)
+        self._were_parameters &= _are_parameters(params)
 
-    def __bool__(self) -> bool:
-        return bool(self._given)
+    def hand_state_over(self, params: Sequence[Tensor], states: States) -> None:
+        """accelerate and others replace parameters by moved or sharded copies; their state goes with them."""
+        current, earlier = set(map(id, params)), set(self.ids)
+        orphans = {id(key): key for key in states if id(key) not in current}
+        left = {place: orphans.pop(key) for place, key in enumerate(self.ids) if key in orphans}
+        come = {place: p for place, p in enumerate(params) if left and id(p) not in earlier and not states.get(p)}
+        for old, new in _copies(left, come):
+            states[new] = states.pop(old)
+        self.ids = list(map(id, params))
 
     def are_flattened(self, params: Sequence[Tensor]) -> bool:
-        """Whether flat buffers have replaced several tensors, or pieces of them. If not, remember the new shapes."""
-        listed = _shapes(params)
-        come, gone = listed - self._given, self._given - listed - self._frozen
-        if not come:
+        """Whether tensors that are no longer `Parameter`s have replaced them, and are not simply copies of them."""
+        if _are_parameters(params):
+            self._shapes = _shapes(params) or self._shapes
             return False
-        sizes_come, sizes_gone = (sorted(map(math.prod, each.elements())) for each in (come, gone))
-        are_vectors = all(len(shape) == 1 for shape in come)
-        have_merged = len(sizes_come) < len(sizes_gone) or any(len(shape) > 1 for shape in gone)
-        if are_vectors and have_merged and sizes_come != sizes_gone:
-            # A 1-D tensor that only joins the model as others leave is a Parameter, and of an unrelated size.
-            are_buffers = self._were_parameters and not all(isinstance(param, nn.Parameter) for param in params)
-            ranks = sharding.world_size()
-            if are_buffers or sum(sizes_gone) // ranks <= sum(sizes_come) <= _MOST_PADDING * sum(sizes_gone):
-                return True
-        self._forget()
-        self.add(params)
-        return False
+        return self._were_parameters and _shapes(params) != self._shapes
+
+    def __bool__(self) -> bool:
+        return bool(self._shapes)
 
 
-def _shapes(params: Sequence[Tensor]) -> Counter[tuple[int, ...]]:
-    return Counter(tuple(param.shape) for param in params if not nn.parameter.is_lazy(param))
+def _are_parameters(params: Sequence[Tensor]) -> bool:
+    return all(isinstance(param, nn.Parameter) for param in params)
+
+
+def _shapes(params: Sequence[Tensor]) -> Counter[torch.Size]:
+    return Counter(param.shape for param in params if not nn.parameter.is_lazy(param))
+
+
+def _copies(left: Places, come: Places) -> Iterator[tuple[Tensor, Tensor]]:
+    """Pair equal parameters: first those that have the same place, and then the others in their order."""
+    left, come = ({place: p for place, p in each.items() if _has_values(p)} for each in (left, come))
+    for place in [place for place in come if place in left]:
+        if left[place].shape == come[place].shape and torch.equal(_like(left[place], come[place]), _own(come[place])):
+            yield left.pop(place), come.pop(place)
+
+    by_shape: dict[torch.Size, list[int]] = {}
+    for place, old in left.items():
+        by_shape.setdefault(old.shape, []).append(place)
+    by_corner: dict[tuple, dict[str, deque[int]]] = {}  # for each form that has come
+    for new in come.values():
+        form = (new.shape, new.dtype, sharding.mesh_of(new), getattr(new, "placements", None))
+        if form not in by_corner:
+            by_corner[form] = {}
+            for place in filter(left.__contains__, by_shape.get(new.shape, ())):
+                by_corner[form].setdefault(_corner(_like(left[place], new)), deque()).append(place)
+        candidates = by_corner[form].get(_corner(_own(new)), deque())
+        equal = (place for place in candidates if place in left and torch.equal(_like(left[place], new), _own(new)))
+        if (found := next(equal, None)) is not None:
+            candidates.remove(found)
+            yield left.pop(found), new
+
+
+def _has_values(param: Tensor) -> bool:
+    return not (param.is_meta or nn.parameter.is_lazy(param))
+
+
+def _own(param: Tensor) -> Tensor:
+    return sharding.local(param.detach())
+
+
+def _like(old: Tensor, new: Tensor) -> Tensor:
+    """What this rank would hold of `old`, had it been moved, cast and sharded as `new` is."""
+    return sharding.local(sharding.placed_like(old.detach(), new)).to(_own(new))
+
+
+def _corner(shard: Any) -> str:
+    """A few values, which tell most tensors apart."""
+    return repr(shard[(slice(4),) * shard.dim()].tolist())

@@ -4,7 +4,8 @@ import math
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +15,11 @@ from torch import Tensor
 from fastopt.compat.dtensor import shard_offsets
 
 BUCKET_ELEMENTS = 1 << 24
+_SAMPLES = 64
+FOR_SEPARATE_MODELS = (
+    "Wrap the model in DDP, or seed the ranks alike. If they train models of their own, as an ensemble or the stages "
+    "of a pipeline do, pass process_group=False."
+)
 Item = TypeVar("Item")
 
 
@@ -149,6 +155,18 @@ def is_same_everywhere(value: object, param: Tensor, groups: list[Any]) -> bool:
     return sum(highest([checksum, -checksum], param, groups)) == 0
 
 
+def checksums(tensors: Sequence[Tensor]) -> list[int]:
+    """A hash of each tensor's shape and bits: their sum, which wraps around, and a sample. It waits for the device."""
+    samples = []
+    for tensor in tensors:
+        bits = tensor.detach().resolve_conj().contiguous().view(-1).view(torch.int16)
+        sample = torch.cat([bits.sum(0, keepdim=True, dtype=torch.int16), bits[:: len(bits) // _SAMPLES | 1]])
+        samples.append(sample.to(tensors[0].device))
+    numbers = iter(torch.cat(samples).tolist() if samples else ())
+    found = ((tensor.shape, list(islice(numbers, len(sample)))) for tensor, sample in zip(tensors, samples))
+    return [zlib.crc32(repr(each).encode()) for each in found]
+
+
 def from_first_rank(values: Tensor, param: Tensor, groups: list[Any]) -> Tensor:
     message = values.to(message_device(param))
     for group in groups:
@@ -183,6 +201,12 @@ class DataParallelGroup:
     @property
     def averages(self) -> bool:
         return self._handle is not None and is_distributed() and dist.get_world_size(self.group) > 1
+
+    def check_same_weights(self, params: Sequence[Tensor], advice: str = FOR_SEPARATE_MODELS) -> None:
+        """Refuse ranks that are no replicas, before they average anything. It waits for the device."""
+        whole = [param for param in params if param.layout == torch.strided and not param.is_meta]
+        if self.averages and whole and not is_same_everywhere(checksums(whole), whole[0], [self.group]):
+            raise RuntimeError(f"The ranks hold different weights, so their work cannot be combined. {advice}")
 
     def check_wrapper(self, ddp: Any) -> None:
         if not self._is_named and ddp.process_group.size() != dist.get_world_size():

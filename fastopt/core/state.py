@@ -1,16 +1,32 @@
-"""Per-parameter state: creating it, and making it conform to a parameter that was moved, cast or loaded."""
+"""Each parameter's state and each group's counter: making them, and making them conform to a parameter that changes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastopt.core import blocks, checks, sharding
-from fastopt.core.declarations import Slot
-from fastopt.core.formats import REMAINDER
+from fastopt.core import checks, sharding
+from fastopt.core.declarations import Group, Slot, blocked_axis, group_counter, scales_shape
+from fastopt.core.formats import REMAINDER, Formats
 from fastopt.core.strides import lies_like
+
+States = MutableMapping[Any, dict[str, Any]]  # `Optimizer.state`, which the user may replace
+
+
+class Member(NamedTuple):
+    """A parameter, as its optimizer would step it."""
+
+    param: Tensor
+    group: Group
+    slots: tuple[Slot, ...]
+    algorithm: str = ""  # the name of the first-order algorithm, if there is one
+    has_many_matrices: bool | None = None  # None if the algorithm is element-wise
+
+
+MemberOf = Callable[[Tensor, Group], Member]
 
 
 class State(defaultdict):
@@ -28,6 +44,90 @@ class State(defaultdict):
         return True
 
 
+class StateKeeper:
+    """Keeps the state that it is handed in the optimizer's formats."""
+
+    def __init__(self, formats: Formats, counter: str | None) -> None:
+        """`counter` is the key under which each group counts its steps, if it does."""
+        self.formats, self.counter = formats, counter
+
+    def conformed(self, param: Tensor, state: Any, slots: Sequence[Slot], taken: set[int]) -> dict[str, Any]:
+        """The state, or None, as `slots` describe it. It stays as it is, and tensors that conform are not copied.
+
+        `taken` collects addresses, so that no two entries end up as one tensor.
+        """
+        state = self.formats.converted(param, state or {}, slots)
+        conformed = {key: value for key, value in state.items() if key != REMAINDER.key}
+        for slot in slots:
+            conformed[slot.key] = conform(param, value_in(state, slot), slot, taken)
+        return conformed
+
+    def fill(self, states: States, members: Iterable[Member]) -> None:
+        """Give each member that is trainable, or has any state, all of its state."""
+        conformed = {}
+        for param, _, slots, *_ in members:
+            state = states.get(param) or {}
+            if (param.requires_grad or state) and not has_form(param, state, slots):
+                # State of another shape is saved as it is, and a step refuses it.
+                with torch.no_grad(), suppress(ValueError):
+                    conformed[param] = self.conformed(param, state, slots, set())
+        store(states, conformed)
+
+    def provide(
+        self, states: States, groups: list[Group], slots: Mapping[Tensor, Sequence[Slot]], unmanaged: Iterable[Tensor]
+    ) -> dict[Tensor, dict[str, Any]]:
+        """Conform the counters and the state of a plan's members. That of `unmanaged` ones is only returned."""
+        taken = {sharding.local(param).data_ptr() for param in slots} - {0}
+        conformed = {p: self.conformed(p, states.get(p), wanted, taken) for p, wanted in slots.items() if wanted}
+        counters = [self._counter(group, groups, count, taken) for group, count in zip(groups, self.counters(groups))]
+        outside = {param: conformed.pop(param) for param in unmanaged if param in conformed}
+        store(states, conformed)
+        for group, counter in zip(groups, counters):
+            group[str(self.counter)] = counter
+        return outside
+
+    def counters(self, groups: list[Group]) -> list[Any]:
+        return [group.get(self.counter) for group in groups] if self.counter else []
+
+    def new_counter(self, group: Group, groups: list[Group], count: Any) -> Tensor:
+        """Until a step, a counter stays off the meta device, where it would have no value to save."""
+        with torch.inference_mode(False):
+            return self._counter(group, groups, count, set(), on_meta=False).clone()
+
+    def _counter(self, group: Group, groups: list[Group], count: Any, taken: set[int], on_meta: bool = True) -> Tensor:
+        """The count as a tensor on the device of the group's first parameter, or else of any group's."""
+        home = next((each["params"][0] for each in (group, *groups) if each["params"]), torch.empty(0))
+        home = home if on_meta or not home.is_meta else torch.empty(0, device="cpu")
+        return conform(home, count, group_counter(str(self.counter)), taken)
+
+
+def store(states: States, new: Mapping[Tensor, dict[str, Any]]) -> None:
+    """Update each parameter's own dict, which the user may hold."""
+    seen: set[int] = set()
+    for param, state in new.items():
+        live = states.get(param)
+        if live is None or id(live) in seen:
+            live = states[param] = {}
+        seen.add(id(live))
+        live.clear()
+        live.update(state)
+
+
+def value_in(state: Mapping[str, Any], slot: Slot) -> Any:
+    """Values that come without their flag count as started, and missing ones do not."""
+    if slot.start_of:
+        return state.get(slot.start_of) is not None and state.get(slot.key, True)
+    return state.get(slot.key)
+
+
+def differs(value: Any, initial: float = 0.0) -> bool:
+    """Whether any of this rank's values is another than the initial one. It waits for the device."""
+    if isinstance(value, Tensor):
+        shard = sharding.local(value)
+        return not value.is_meta and bool((shard != initial if initial else shard).any())
+    return value is not None and value != initial
+
+
 def has_form(param: Tensor, state: dict[str, Any], slots: Sequence[Slot]) -> bool:
     """Whether a checkpoint of this state has the right keys, dtypes and shapes, wherever it is kept."""
     return (REMAINDER.key not in state or REMAINDER in slots) and all(
@@ -39,17 +139,6 @@ def has_form(param: Tensor, state: dict[str, Any], slots: Sequence[Slot]) -> boo
         and (slot.shape is not None or sharding.is_placed_like(value, param))
         for slot in slots
     )
-
-
-def conform_state(param: Tensor, state: dict[str, Any], slots: Sequence[Slot], taken: set[int]) -> dict[str, Any]:
-    """The state as `slots` describe it, leaving `state` as it is. Tensors that conform are not copied.
-
-    `taken` collects addresses, so that no two entries end up as one tensor.
-    """
-    conformed = {key: value for key, value in state.items() if key != REMAINDER.key}
-    for slot in slots:
-        conformed[slot.key] = conform(param, state.get(slot.key), slot, taken)
-    return conformed
 
 
 def conform(param: Tensor, value: Any, slot: Slot, taken: set[int]) -> Tensor:
@@ -92,9 +181,7 @@ def _blank(param: Tensor, slot: Slot, dtype: torch.dtype) -> Tensor:
         if slot.shape is not None:
             return torch.empty(slot.shape, dtype=dtype, device=param.device)
         shard_shape = sharding.local(param).shape
-        shape = (
-            blocks.scales_shape(shard_shape, blocks.blocked_axis(param.shape)) if slot.kind == "scales" else shard_shape
-        )
+        shape = scales_shape(shard_shape, blocked_axis(param.shape)) if slot.kind == "scales" else shard_shape
         return sharding.as_shard_of(torch.empty(shape, dtype=dtype, device=param.device), slot.shape_for(param), param)
 
 

@@ -82,9 +82,8 @@ class Listener:
         if model is not None and not isinstance(model, torch.jit.ScriptModule):
             hooks.append((model, _Hook(self, None)))
         for module, hook in hooks:
-            handle = module.register_forward_hook(hook, prepend=hook.layer is not None, with_kwargs=True)
-            self._handles.append((handle, weakref.ref(module)))
-            modules.hide_forward_hooks(module, _Hook)
+            remove = modules.add_hidden_hook(module, hook, prepend=hook.layer is not None, with_kwargs=True)
+            self._handles.append((remove, weakref.ref(module)))
             modules.show_hooks_to_the_compiler(module, _Hook)
 
     def note_ddp(self) -> None:
@@ -114,7 +113,7 @@ class Listener:
         return _Tap.apply(output, x, self.anchor, site)
 
 
-class _Hook:
+class _Hook(modules.HiddenHook):
     """A forward hook that keeps no optimizer alive."""
 
     def __init__(self, listener: Listener, layer: TappedLayer | None) -> None:
@@ -181,7 +180,7 @@ def _refuse_capture(module: nn.Module) -> None:
 
 def _remove(handles: list[Any]) -> None:
     while handles:
-        handle, module = handles.pop()
-        handle.remove()
+        remove, module = handles.pop()
+        remove()
         if module() is not None:
             modules.show_hooks_to_the_compiler(module(), _Hook)

@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fastopt.core import checkpoint, checks
+from fastopt.core import checks
+from fastopt.core.checkpoint import Reading, StateDict
 from fastopt.core.docstrings import documented
-from fastopt.core.groups import Group
 from fastopt.first_order.base import FirstOrderOptimizer
 from fastopt.first_order.fused_adamw import FUSED_ADAMW
 from fastopt.reference.adamw import ADAMW
@@ -56,14 +56,7 @@ class AdamW(FirstOrderOptimizer):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        skip_nonfinite: bool = False,
-        clip_group: Any = None,
-        ema_decay: float | None = None,
-        backend: str = "auto",
-        compensate: bool | str = True,
-        fused_amp: bool = False,
-        moments: str = "float32",
+        **options: Any,
     ) -> None:
         if len({isinstance(beta, Tensor) for beta in checks.pair("betas", betas)}) > 1:
             raise checks.invalid("betas", betas, "either both floats or both Tensors")
@@ -80,13 +73,15 @@ class AdamW(FirstOrderOptimizer):
             "fused": fused,
             "decoupled_weight_decay": True,
         }
-        clipping = {"max_grad_norm": max_grad_norm, "skip_nonfinite": skip_nonfinite, "clip_group": clip_group}
-        super().__init__(params, defaults, backend, compensate, fused_amp, moments, ema_decay=ema_decay, **clipping)
+        super().__init__(params, defaults, **options)
 
-    def _read_group(self, group: Group, saved: Group, has_state: bool) -> Group:
-        loaded = super()._read_group(group, saved, has_state)
-        is_decoupled = checks.flag("decoupled_weight_decay", loaded["decoupled_weight_decay"])
-        if group["decoupled_weight_decay"] and not is_decoupled and loaded["weight_decay"]:
-            problem = "its weight decay is Adam's L2 penalty; to decouple it, set its decoupled_weight_decay to True"
-            raise checkpoint.refuse(self._name, problem)
-        return loaded | {"decoupled_weight_decay": group["decoupled_weight_decay"]}
+    def _read_own(self, state_dict: StateDict) -> Reading:
+        for group, saved in zip(self.param_groups, state_dict["param_groups"]):
+            theirs = self._config_for(ADAMW, group | saved)
+            if group["decoupled_weight_decay"] and not theirs.decoupled_weight_decay and theirs.weight_decay:
+                raise ValueError(
+                    "its weight decay is Adam's L2 penalty; to decouple it, set its decoupled_weight_decay to True"
+                )
+            if "decoupled_weight_decay" in saved:
+                saved["decoupled_weight_decay"] = group["decoupled_weight_decay"]
+        return super()._read_own(state_dict)

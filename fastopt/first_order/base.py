@@ -1,57 +1,99 @@
-"""The step that every first-order class shares."""
+"""What every first-order class shares: its keywords, its step, and what a user may do with its weights."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from operator import attrgetter
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fastopt.compat import callers
+from fastopt.compat import callers, fsdp
 from fastopt.compat.dynamo import never_compiled
 from fastopt.compat.grad_scaler import leave_scaling_to, scale_and_overflow
-from fastopt.core import checks, cuda, driver, saving
+from fastopt.core import checks, config, cuda, sharding
 from fastopt.core.batch import Operands
-from fastopt.core.declarations import Slot
-from fastopt.core.groups import Group
-from fastopt.core.plan import Plan
-from fastopt.core.stages import Shortcut, Step
-from fastopt.first_order import skipping
-from fastopt.first_order.average import WithAverage
-from fastopt.first_order.clipping import WithClipping
-from fastopt.first_order.storage import WithFormats
+from fastopt.core.checkpoint import Reading, StateDict
+from fastopt.core.declarations import STEP, Algorithm, Group
+from fastopt.core.optimizer import Optimizer, forwarded, run_closure
+from fastopt.core.state import Member
+from fastopt.first_order import clipping, driver, float32_weights, formats, weights
+from fastopt.first_order.algorithms import Algorithms, need_whole_tensors
+from fastopt.first_order.declarations import Part, Shortcut, Step
+from fastopt.first_order.seeds import Seeds
+from fastopt.reference.average import AVERAGE, AVERAGE_STARTED
 
 _GRAD = attrgetter("grad")
 
 
-class FirstOrderOptimizer(WithAverage, WithClipping, WithFormats):
-    """A subclass names its `_algorithm`, and passes its settings on as `defaults`."""
+class FirstOrderOptimizer(Optimizer):
+    """A subclass names its `_algorithm`, and passes on its settings as `defaults`, and any `**options`.
 
+    One with several algorithms lists the others in `_other_algorithms`, and overrides `_algorithm_of`.
+
+    Args:
+        max_grad_norm: The norm to which all gradients together are clipped inside the step, or `None` for no clipping.
+            `math.inf` only measures their norm G. It holds for every group, and is an attribute too.
+        skip_nonfinite: Whether a step whose G is not finite changes nothing, not even a counter. It suits bfloat16
+            runs, which have no scaler to do that.
+        clip_group: The process group over which to add up G², if each rank's optimizer has only some of the gradients.
+        ema_decay: The share of its old value that a running average of each weight keeps at a step, or `None` for no
+            average. If it is given it becomes a key of each group. `using_ema_weights` puts the average into the model.
+        fused_amp: Whether the step itself unscales the gradients and skips after an overflow when a `GradScaler` calls
+            it. float16 weights need this.
+        moments: `"float32"`, or `"8bit"` to keep m and v of large tensors in 2.25 bytes an element instead of 8.
+
+    Attributes:
+        grad_norm: The last G, as a tensor on the parameters' device. It is `None` until G has been computed.
+    """
+
+    _algorithm: ClassVar[Algorithm]
+    _other_algorithms: ClassVar[tuple[Algorithm, ...]] = ()
+    _other_keys: ClassVar[tuple[str, ...]] = ()  # the settings that `_config_for` reads and no Config names
     _shortcut: ClassVar[Shortcut | None] = None  # for backend="auto", where the kernels cannot run
+    _replicas: sharding.GroupHandle | None = None  # ranks that have the same matrices, and share the work on them
+
+    compensate, moments = forwarded("_formats", "compensate"), forwarded("_formats", "moments")
+    _clip_group = forwarded("_clipper", "group")
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if hasattr(cls, "_algorithm"):
+            cls._counter = cls._algorithm.group_counter
+            cls._needs_whole_tensors = need_whole_tensors(cls.__name__, (cls._algorithm, *cls._other_algorithms))
 
     def __init__(
         self,
         params: Any,
         defaults: Group,
-        backend: str,
-        compensate: bool | str,
-        fused_amp: bool,
-        moments: str = "float32",
         *,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
         clip_group: Any = None,
         ema_decay: float | None = None,
+        compensate: bool | str = True,
+        fused_amp: bool = False,
+        moments: str = "float32",
+        **options: Any,
     ) -> None:
-        self._is_a_partition = (group := callers.zero_group()) is not None and group.size() > 1
-        self._set_up_algorithms()
-        self._set_up_formats(moments)
-        super().__init__(
-            params, defaults | ({} if ema_decay is None else {"ema_decay": ema_decay}), backend, compensate
-        )
-        self._set_up_clipping(max_grad_norm, skip_nonfinite, clip_group)
+        zero_group = callers.zero_group()
+        self._algorithms = Algorithms((self._algorithm, *self._other_algorithms), self._other_keys)
+        self._formats = formats.FirstOrderFormats(compensate, moments, self._algorithms.slots)
+        self._clipper = clipping.Clipper(zero_group if clip_group is None else clip_group)
+        self._weights = weights.Weights(is_a_partition=zero_group is not None and zero_group.size() > 1)
+        self._seeds = Seeds()
+        defaults = defaults | ({} if ema_decay is None else {"ema_decay": ema_decay})
+        super().__init__(params, defaults, self._formats, **options)
+
+        clipping.limits(max_grad_norm, skip_nonfinite)
+        self.max_grad_norm, self.skip_nonfinite = max_grad_norm, bool(skip_nonfinite)
+        self.grad_norm: Tensor | None = None
         self._fused_amp = checks.flag("fused_amp", fused_amp)
         leave_scaling_to(self, self._fused_amp)
+        if clip_group is not None or self._replicas is not None:
+            self._model.listen_for_ddp()
+
+    # A step
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. `.grad` is left as it is.
@@ -66,56 +108,188 @@ class FirstOrderOptimizer(WithAverage, WithClipping, WithFormats):
             >>> model(torch.randn(4, 8)).square().mean().backward()
             >>> optimizer.step()
         """
-        self._refuse_with_other_weights("step")
-        result = self._run_closure(closure)
+        self._weights.refuse_inside_a_block("step")
+        result = run_closure(closure)
         self._step()
         return result
-
-    def _slots(self, param: Tensor, group: Group) -> Sequence[Slot]:
-        return [*super()._slots(param, group), *self._slots_of_the_average(group)]
-
-    def _refuse_flat_buffers(self) -> None:
-        needs_all_tensors = not self._needs_whole_tensors and (self._needs_the_norm() or self._ema_decays())
-        if needs_all_tensors and callers.is_deepspeed() and self._has_flat_buffers():
-            raise RuntimeError(
-                f"DeepSpeed steps {self._name} on one flat buffer at a time, so it can neither take the norm of all "
-                "gradients nor average the model's weights. Leave out max_grad_norm, skip_nonfinite and ema_decay, and "
-                'set DeepSpeed\'s "gradient_clipping".'
-            )
-        super()._refuse_flat_buffers()
-
-    def _refuse_a_partial_capture(self, plan: Plan) -> None:
-        for batch in plan.batches:
-            if not cuda.is_capturing(batch.device):
-                raise RuntimeError(
-                    f"{self._name} has parameters on {batch.device}, which a replay of this CUDA graph would not step. "
-                    "Give them an optimizer of their own, and step that outside the graph."
-                )
 
     @never_compiled  # addresses cannot be traced
     def _step(self) -> None:
         self._update()
 
     def _update(self, host_states: Mapping[int, Any] = {}, before_writing: Callable[[], None] | None = None) -> Step:
-        """`before_writing` is called once nothing more can be refused."""
-        parts, ema_decays, needs_the_norm = self._parts(), self._ema_decays(), self._needs_the_norm()
+        """Read the settings, bind the plan, build what it runs, and only then write.
+
+        `before_writing` is called once nothing more can be refused.
+        """
+        parts, ema_decays = self._parts(), weights.ema_decays(self.param_groups)
+        limits = clipping.limits(self.max_grad_norm, self.skip_nonfinite)
         params, groups = self._params_and_groups()
+        if self._model.module is not None:
+            self._check_the_model(params, communicates=limits is not None and self._clipper.group is not None)
+
         operands = Operands(params, groups, {"grad": list(map(_GRAD, params))})
         switches = self._routing() + [decay is not None for decay in ema_decays]
-        moments = [group.get("moments", self.moments) for group in self.param_groups]
-        with torch.set_grad_enabled(False), self._planned(operands, switches, moments, needs_the_norm) as plan:
-            is_captured = cuda.is_in_a_capture()
-            if is_captured:
-                self._refuse_a_partial_capture(plan)
-            driver.check_streams(self._name, plan)
-            seeded = self._seeds.draw(plan) if self._seeds.are_due and not is_captured else []
-            clipping = self._clipping(plan) if needs_the_norm else None
+        moments = [group.get("moments", self._formats.moments) for group in self.param_groups]
+        with torch.set_grad_enabled(False), self._planned(operands, switches, moments, limits is None) as plan:
+            is_capturing = cuda.is_in_a_capture()
+            driver.check_streams(self._notices.owner, plan, is_capturing)
+            clip = None if limits is None else self._clipper.clipping(plan, params, *limits)
             shortcut = self._shortcut if self.backend == "auto" else None
-            step = Step(*scale_and_overflow(self), clipping, ema_decays, shortcut, self._replicas, host_states)
+            step = Step(*scale_and_overflow(self), clip, ema_decays, shortcut, self._replicas, host_states)
             driver.dry_run(plan, parts, step, self.backend)
+
             if before_writing is not None:
                 before_writing()
-            driver.run(plan, parts, step, self._sum_over_all)
-            if seeded and not saving.differs(skipping.was_skipped(step)):
-                self._seeds.settle(seeded)
+            self._planner.is_captured |= is_capturing
+            draws = [] if is_capturing or self._formats.compensate != formats.STOCHASTIC else self._seeds.draw(plan)
+            driver.run(plan, parts, step, self._clipper.sum_over_all)
+            if clip is not None:
+                self.grad_norm = clip.grad_norm
+            if draws:
+                self._seeds.settle(draws, clipping.was_skipped(step))
         return step
+
+    def _check_the_model(self, params: list[Tensor], communicates: bool) -> None:
+        if self._weights.is_a_partition:  # which may have only idle parameters, and which ZeRO can join
+            return
+        self._model.warn_if_only_others_train(params, self._notices)
+        if communicates:
+            self._notices.of_uneven_inputs(self._model.ddp_wrappers())
+
+    # Settings
+
+    def _settings_for(self, algorithm: Algorithm, group: Group) -> Group:
+        """The group, with its settings under the names of that algorithm's Config."""
+        return group
+
+    def _config_for(self, algorithm: Algorithm, group: Group) -> Any:
+        if checks.flag("differentiable", group.get("differentiable")):
+            raise ValueError("differentiable=True is not supported, as the step is in place. Use torch.optim's class.")
+        return config.read(algorithm.config, self._settings_for(algorithm, group))
+
+    def _config(self, group: Group) -> Any:
+        weights.ema_decay_of(group)
+        self._formats.moments_of(group)
+        return [self._config_for(algorithm, group) for algorithm in self._algorithms.each]
+
+    def _parts(self) -> dict[str, Part]:
+        return self._algorithms.parts(self.param_groups, self._config_for)
+
+    # Which algorithm steps each parameter, with which state
+
+    def _algorithm_of(self, param: Tensor, group: Group) -> Algorithm:
+        return self._algorithm
+
+    def _has_many_matrices(self, param: Tensor, group: Group) -> bool:
+        """Whether the tensor has a matrix for each index of its leading axes, and is not one matrix."""
+        return False
+
+    def _routing(self) -> list[Any]:
+        """Whatever the parameters' algorithms and slots depend on. A change in it makes a new plan."""
+        return self._algorithms.switches(self.param_groups)
+
+    def _member(self, param: Tensor, group: Group) -> Member:
+        algorithm = self._algorithm_of(param, group)
+        has_many_matrices = None if algorithm.elementwise else self._has_many_matrices(param, group)
+        slots = [slot for slot in algorithm.slots if slot.kind != "group counter"]
+        slots = [slot for slot in slots if not slot.only_if or self._settings_for(algorithm, group)[slot.only_if]]
+        slots += () if group.get("ema_decay") is None else (AVERAGE, AVERAGE_STARTED)
+        is_coded = self._formats.has_8_bit_moments(param, group, has_many_matrices)
+        stored = self._formats.stored(param, slots, is_coded, any(slot.key == STEP.key for slot in algorithm.slots))
+        return Member(param, group, stored, algorithm.name, has_many_matrices)
+
+    def _order(self, params: list[Tensor]) -> Iterable[int]:
+        """All ranks share the order, if they exchange sums or matrices by it."""
+        has_sums = self._needs_whole_tensors or self.compensate == formats.STOCHASTIC
+        if self._replicas is not None or (has_sums and any(map(sharding.is_sharded_type, params))):
+            return self._model.agreed_order(params, self.param_groups)
+        return range(len(params))
+
+    def _check_operands(self, operands: Operands) -> None:
+        """An algorithm that takes flat buffers may have been asked for what does not."""
+        is_flat = self._has_flat_buffers()
+        needs_the_norm = clipping.limits(self.max_grad_norm, self.skip_nonfinite) is not None
+        if is_flat and (needs_the_norm or weights.ema_decays(self.param_groups)) and callers.is_deepspeed():
+            raise RuntimeError(
+                f"DeepSpeed steps {self._name} on one flat buffer at a time, so it can neither take the norm of all "
+                "gradients nor average the model's weights. Leave out max_grad_norm, skip_nonfinite and ema_decay, and "
+                'set DeepSpeed\'s "gradient_clipping".'
+            )
+        has_own_norm = needs_the_norm and self._clipper.group is None and sharding.world_size() > 1
+        if has_own_norm and not self._needs_whole_tensors and (is_flat or any(map(fsdp.is_flattened, operands.params))):
+            raise RuntimeError(
+                f"{self._name} has flat parameters, as under FSDP1, so each rank would take the norm of its own share "
+                "of the gradients. Pass the ranks that hold the shares as clip_group=."
+            )
+        asks = [self._formats.moments_of(group) == "8bit" for group in self.param_groups]
+        if message := formats.lost_8_bits([p for p, group in zip(operands.params, operands.groups) if asks[group]]):
+            self._notices.say(message, subject="8bit")
+
+    def _read_own(self, state_dict: StateDict) -> Reading:
+        self._weights.refuse_inside_a_block("load_state_dict")
+        if weights.lacks_its_average(state_dict):
+            self._notices.say(
+                "This checkpoint has an ema_decay but no average, which therefore starts afresh. "
+                "torch.distributed.checkpoint loads one only into a group that has an ema_decay already."
+            )
+        return Reading(state_dict)
+
+    # The weights
+
+    def using_ema_weights(self) -> AbstractContextManager[None]:
+        """Put the average of the weights into the model for the length of a `with` block, to validate or save it.
+
+        Example:
+            >>> import torch, fastopt
+            >>> model = torch.nn.Linear(8, 2)
+            >>> optimizer = fastopt.AdamW(model.parameters(), ema_decay=0.999)
+            >>> with optimizer.using_ema_weights():
+            ...     output = model(torch.randn(4, 8))
+        """
+        has_an_average = any(AVERAGE.key in self.state.get(param, ()) for param in self._params())
+        if not has_an_average and not weights.ema_decays(self.param_groups):
+            raise RuntimeError(f"This {self._name} keeps no average of the weights. Build it with an ema_decay.")
+        return self._using(weights.THE_AVERAGE)
+
+    @contextmanager
+    def _using(self, others: weights.OtherWeights) -> Iterator[None]:
+        self._follow_replaced_parameters()
+        with self._weights.using(others, self._params(), self.state):
+            yield
+
+    @never_compiled
+    def float32_state_dict(self, model: nn.Module) -> dict[str, Any]:
+        """Return `model.state_dict()` with each 16-bit parameter in float32, including what rounding dropped from it.
+
+        Args:
+            model: The module whose parameters the optimizer trains.
+
+        Example:
+            >>> import torch, fastopt
+            >>> model = torch.nn.Linear(8, 2, dtype=torch.bfloat16)
+            >>> optimizer = fastopt.AdamW(model.parameters())
+            >>> optimizer.float32_state_dict(model)["weight"].dtype
+            torch.float32
+        """
+        self._follow_replaced_parameters()
+        return self._weights.exported(model, self.state)
+
+    @never_compiled
+    def load_float32_state_dict(self, model: nn.Module, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
+        """Load weights as `model.load_state_dict` does, and keep what rounding to 16 bits drops from trained ones.
+
+        Args:
+            model: The module whose parameters the optimizer trains.
+            state_dict: The model's weights, usually in float32.
+            strict: Whether a missing or extra name is an error.
+
+        Example:
+            >>> import torch, fastopt
+            >>> model = torch.nn.Linear(8, 2, dtype=torch.bfloat16)
+            >>> optimizer = fastopt.AdamW(model.parameters())
+            >>> optimizer.load_float32_state_dict(model, torch.nn.Linear(8, 2).state_dict())
+            <All keys matched successfully>
+        """
+        self._weights.refuse_inside_a_block("load_float32_state_dict")
+        return float32_weights.load(model, state_dict, strict, self._remainders())

@@ -33,6 +33,7 @@ def exact(param: Tensor, remainder: Tensor | None) -> Tensor:
     return value
 
 
+@torch.no_grad()
 def state_dict(model: nn.Module, value_of: Callable[[Tensor], Tensor]) -> dict[str, Any]:
     _check(model)
     entries = model.state_dict(keep_vars=True)  # which shows the parameters under any name that a wrapper gives them
@@ -62,6 +63,7 @@ def _behind_a_hook(name: str, entry: Tensor, param: Tensor | None, value_of: Cal
     )
 
 
+@torch.no_grad()
 def load(
     model: nn.Module, saved: Mapping[str, Any], strict: bool, remainder_of: Callable[[Tensor], Tensor | None]
 ) -> Any:

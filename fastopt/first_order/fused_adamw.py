@@ -5,7 +5,7 @@ import torch
 from fastopt.compat import fused_adam
 from fastopt.compat.tensors import add_each_
 from fastopt.core.batch import Batch
-from fastopt.core.stages import Shortcut, Stages, Step
+from fastopt.first_order.declarations import Shortcut, Stages, Step
 from fastopt.reference.adamw import ADAMW, Config
 
 _FLOAT32 = (("weight", torch.float32), ("grad", torch.float32))

@@ -6,12 +6,12 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fastopt.core import checks
-from fastopt.core.declarations import Algorithm
+from fastopt.core.checks import plain
+from fastopt.core.declarations import Algorithm, Group
 from fastopt.core.docstrings import documented
-from fastopt.core.groups import Group
-from fastopt.core.plain import plain
 from fastopt.first_order.base import FirstOrderOptimizer
-from fastopt.reference.lamb import LAMB, Config
+from fastopt.first_order.declarations import Part
+from fastopt.reference.lamb import LAMB
 
 
 class _Lamb(FirstOrderOptimizer):
@@ -36,14 +36,12 @@ class _Lamb(FirstOrderOptimizer):
 
     _algorithm = LAMB
 
-    # Each signature sets these on the instance, where Lightning's proxy looks for them.
-    use_nvlamb: bool
-    adam_w_mode: bool
-    set_grad_none: bool
-
-    def __init__(self, params: ParamsT, defaults: Group, *formats: Any, **options: Any) -> None:
-        checks.flag("set_grad_none", self.set_grad_none)
-        super().__init__(params, defaults, *formats, max_grad_norm=defaults["max_grad_norm"], **options)
+    def __init__(
+        self, params: ParamsT, defaults: Group, set_grad_none: bool, use_nvlamb: bool, adam_w_mode: bool, **options: Any
+    ) -> None:
+        checks.flag("set_grad_none", set_grad_none)
+        self.set_grad_none, self.use_nvlamb, self.adam_w_mode = set_grad_none, use_nvlamb, adam_w_mode
+        super().__init__(params, defaults, max_grad_norm=defaults["max_grad_norm"], **options)
 
     @property
     def max_grad_norm(self) -> float | None:
@@ -52,24 +50,20 @@ class _Lamb(FirstOrderOptimizer):
 
     @max_grad_norm.setter
     def max_grad_norm(self, max_norm: float | None) -> None:
-        if not hasattr(self, "defaults"):  # a subclass has set its own, and will pass the constructor one
-            return
         copies = [group for group in self.param_groups if group.get("max_grad_norm") == self.max_grad_norm]
         for settings in (self.defaults, *copies):
             settings["max_grad_norm"] = plain(max_norm)
 
-    def _group_keywords(self) -> frozenset[str]:
-        return super()._group_keywords() - {"max_grad_norm"}
-
-    def _read_groups(self, algorithm: Algorithm, *context: Any) -> list[Config]:
-        configs = super()._read_groups(algorithm, self.adam_w_mode, self.use_nvlamb)
+    def _parts(self) -> dict[str, Part]:
+        parts = self._algorithms.parts(self.param_groups, self._config_for, self.adam_w_mode, self.use_nvlamb)
+        configs = parts[LAMB.name].configs
         if not any(c.weight_decay or c.always_adapt for c in configs) and any(c.layer_adaptation for c in configs):
             option = "always_adapt" if "always_adapt" in self.defaults else "use_nvlamb"
             self._notices.say(
                 f"No group of {self._name} takes a trust ratio, so it is plain Adam. Set a weight_decay "
                 f"(with Hugging Face's Trainer, in TrainingArguments) or {option}=True."
             )
-        return configs
+        return parts
 
     def _settings_for(self, algorithm: Algorithm, group: Group) -> Group:
         # timm's keys are honoured under every signature, so that its checkpoints go on as they would have.
@@ -124,19 +118,10 @@ class NvLamb(_Lamb):
         set_grad_none: bool = True,
         max_grad_norm: float | None = 1.0,
         use_nvlamb: bool = False,
-        *,
-        skip_nonfinite: bool = False,
-        clip_group: Any = None,
-        ema_decay: float | None = None,
-        backend: str = "auto",
-        compensate: bool | str = True,
-        fused_amp: bool = False,
-        moments: str = "float32",
+        **options: Any,
     ) -> None:
-        self.set_grad_none, self.use_nvlamb, self.adam_w_mode = set_grad_none, use_nvlamb, True
         defaults = _defaults(lr, bias_correction, betas, eps, weight_decay, grad_averaging, max_grad_norm)
-        options = {"skip_nonfinite": skip_nonfinite, "clip_group": clip_group, "ema_decay": ema_decay}
-        super().__init__(params, defaults, backend, compensate, fused_amp, moments, **options)
+        super().__init__(params, defaults, set_grad_none, use_nvlamb, adam_w_mode=True, **options)
 
 
 @documented
@@ -169,21 +154,12 @@ class FusedLAMB(_Lamb):
         set_grad_none: bool = True,
         max_grad_norm: float | None = 1.0,
         use_nvlamb: bool = False,
-        *,
-        skip_nonfinite: bool = False,
-        clip_group: Any = None,
-        ema_decay: float | None = None,
-        backend: str = "auto",
-        compensate: bool | str = True,
-        fused_amp: bool = False,
-        moments: str = "float32",
+        **options: Any,
     ) -> None:
         if checks.flag("amsgrad", amsgrad):
             raise _AmsgradError("FusedLAMB does not support the AMSGrad variant; amsgrad must be False, not True.")
-        self.set_grad_none, self.use_nvlamb, self.adam_w_mode = set_grad_none, use_nvlamb, adam_w_mode
         defaults = _defaults(lr, bias_correction, betas, eps, weight_decay, grad_averaging, max_grad_norm)
-        options = {"skip_nonfinite": skip_nonfinite, "clip_group": clip_group, "ema_decay": ema_decay}
-        super().__init__(params, defaults, backend, compensate, fused_amp, moments, **options)
+        super().__init__(params, defaults, set_grad_none, use_nvlamb, adam_w_mode, **options)
 
 
 class _AmsgradError(ValueError, RuntimeError):
@@ -226,16 +202,8 @@ class Lamb(_Lamb):
         decoupled_decay: bool = False,
         corrected_weight_decay: bool = False,
         foreach: bool | None = None,
-        *,
-        skip_nonfinite: bool = False,
-        clip_group: Any = None,
-        ema_decay: float | None = None,
-        backend: str = "auto",
-        compensate: bool | str = True,
-        fused_amp: bool = False,
-        moments: str = "float32",
+        **options: Any,
     ) -> None:
-        self.set_grad_none, self.use_nvlamb, self.adam_w_mode = True, False, True
         peak = float(checks.learning_rate("lr", lr, synchronise=True)) if not getattr(lr, "is_meta", False) else 1.0
         if corrected_weight_decay and not peak:
             raise checks.invalid("lr", lr, "> 0 with corrected_weight_decay, which divides by it")
@@ -248,8 +216,7 @@ class Lamb(_Lamb):
             "max_lr_snapshot": peak,
             "foreach": foreach,
         }
-        options = {"skip_nonfinite": skip_nonfinite, "clip_group": clip_group, "ema_decay": ema_decay}
-        super().__init__(params, defaults, backend, compensate, fused_amp, moments, **options)
+        super().__init__(params, defaults, set_grad_none=True, use_nvlamb=False, adam_w_mode=True, **options)
 
 
 def _defaults(*values: Any) -> dict[str, Any]:

@@ -55,14 +55,7 @@ class RAdam(FirstOrderOptimizer):
         maximize: bool = False,
         capturable: bool = False,
         differentiable: bool = False,
-        max_grad_norm: float | None = None,
-        skip_nonfinite: bool = False,
-        clip_group: Any = None,
-        ema_decay: float | None = None,
-        backend: str = "auto",
-        compensate: bool | str = True,
-        fused_amp: bool = False,
-        moments: str = "float32",
+        **options: Any,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -75,5 +68,4 @@ class RAdam(FirstOrderOptimizer):
             "decoupled_weight_decay": decoupled_weight_decay,
             "differentiable": differentiable,
         }
-        clipping = {"max_grad_norm": max_grad_norm, "skip_nonfinite": skip_nonfinite, "clip_group": clip_group}
-        super().__init__(params, defaults, backend, compensate, fused_amp, moments, ema_decay=ema_decay, **clipping)
+        super().__init__(params, defaults, **options)

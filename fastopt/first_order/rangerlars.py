@@ -56,20 +56,10 @@ class RangerLars(FirstOrderOptimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0,
-        *,
-        foreach: bool | None = None,
-        max_grad_norm: float | None = None,
-        skip_nonfinite: bool = False,
-        clip_group: Any = None,
-        ema_decay: float | None = None,
-        backend: str = "auto",
-        compensate: bool | str = True,
-        fused_amp: bool = False,
-        moments: str = "float32",
+        **options: Any,
     ) -> None:
         defaults = {"lr": lr, "alpha": alpha, "k": k, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        clipping = {"max_grad_norm": max_grad_norm, "skip_nonfinite": skip_nonfinite, "clip_group": clip_group}
-        super().__init__(params, defaults, backend, compensate, fused_amp, moments, ema_decay=ema_decay, **clipping)
+        super().__init__(params, defaults, **options)
 
     def using_slow_weights(self) -> AbstractContextManager[None]:
         """Put Lookahead's slow weights into the model for the length of a `with` block, to validate or save them.
@@ -82,6 +72,3 @@ class RangerLars(FirstOrderOptimizer):
             ...     output = model(torch.randn(4, 8))
         """
         return self._using(_SLOW_WEIGHTS)
-
-    def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
-        return _SLOW_WEIGHTS.with_flag(super()._upgraded(state))

@@ -59,50 +59,33 @@ def _agree(
     totals: Totals, tasks: int, managed: Sequence[Tensor], replicas: Replicas, list_anew: bool = False
 ) -> list[tuple[Entry, _Holding]]:
     """Learn which tasks and totals any rank has. This is a merge's host synchronisation."""
-    # FSDP has already averaged its own.
-    known = [param for param in replicas.listed_alike(managed, list_anew) if not sharding.is_sharded_type(param)]
+    known = replicas.listed_alike(managed, list_anew)
     listed = set(map(id, known))
-    others = [e for key, e in totals.entries.items() if key not in listed and not sharding.is_sharded_type(e.param)]
-    others.sort(key=lambda entry: entry.reached_by)
-    if not known and not others:
-        return []
-    device = (known[0] if known else others[0].param).device
+    has_others = any(key not in listed and not sharding.is_sharded_type(e.param) for key, e in totals.entries.items())
     entries = [totals.entries.get(id(param)) or Entry(param, [None] * tasks) for param in known]
-    flags = [totals.given >> task & 1 for task in range(tasks)]
-    flags.append(replicas.have_joined_the_model([entry.param for entry in others], managed))
-    # Parameters that no module lists are matched by the order in which they were met; their tasks and values check it.
-    checksum = torch.zeros(1, dtype=torch.float64, device=device)
-    for place, entry in enumerate(others, 1):
-        values = entry.param.real.sum(dtype=torch.float64).nan_to_num().to(device)
-        checksum += place * (entry.param.numel() + entry.reached_by % 1_000_003 + values)
-    extra = torch.cat([checksum.new_tensor(flags), checksum, -checksum])
-    holdings, (*given, has_grown, highest, lowest) = _over_ranks(entries, tasks, extra, replicas.group)
-    if has_grown:
+    holdings: list[_Holding] = []
+    given = [totals.given >> task & 1 for task in range(tasks)]
+    if known:  # FSDP has already averaged its own
+        holdings, (has_others, *given) = _over_ranks(entries, tasks, [has_others, *given], replicas.group)
+    if has_others and not list_anew:  # perhaps a new head, or one that has been unfrozen
         return _agree(totals, tasks, managed, replicas, list_anew=True)
-    if highest != -lowest:
+    if has_others:
         raise RuntimeError(
-            "The ranks' losses reach different parameters, or different values of them, outside both the optimizer "
-            "and its model, so their gradients cannot be matched. Make them part of one module, equal on all ranks, "
-            "and pass it as model=."
+            "The losses reach a parameter that is in neither the optimizer nor its model=, so the ranks cannot match "
+            "its gradients. Make it part of the model, as with an nn.ModuleList of all that is trained."
         )
     totals.given = sum(1 << task for task in range(tasks) if given[task])
-    if others:  # only now is it known that every rank has as many
-        holdings += _over_ranks(others, tasks, extra[:0], replicas.group)[0]
-    return list(zip(entries + others, holdings))
+    return list(zip(entries, holdings))
 
 
-def _over_ranks(entries: list[Entry], tasks: int, extra: Tensor, group: Any) -> tuple[list[_Holding], list[float]]:
+def _over_ranks(entries: list[Entry], tasks: int, extra: list[Any], group: Any) -> tuple[list[_Holding], list[Any]]:
     """The maxima of the entries' holdings, and of some further numbers, in one message."""
     fields: list[int] = []
     for *facts, reached in map(_Holding.of, entries):
         fields += [*facts, *reached]
-    message = torch.cat([extra.new_tensor(fields), extra])
-    dist.all_reduce(message, dist.ReduceOp.MAX, group=group)
-    maxima, holdings, fact_count = message.tolist(), [], len(_Holding._fields) - 1
-    for first in range(0, len(fields), fact_count + tasks):
-        row = list(map(int, maxima[first : first + fact_count + tasks]))
-        holdings.append(_Holding._make([*row[:fact_count], row[fact_count:]]))
-    return holdings, maxima[len(fields) :]
+    maxima, fact_count = sharding.highest([*fields, *extra], entries[0].param, [group]), len(_Holding._fields) - 1
+    rows = (maxima[first : first + fact_count + tasks] for first in range(0, len(fields), fact_count + tasks))
+    return [_Holding._make([*row[:fact_count], row[fact_count:]]) for row in rows], maxima[len(fields) :]
 
 
 def _average_bucket(bucket: list[tuple[Entry, int]], device: torch.device, dtype: torch.dtype, group: Any) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from fastopt.core import checkpoint, checks, identity
+from fastopt.core import checks, validation
+from fastopt.core.checkpoint import detached_copy
+from fastopt.core.checks import plain
 from fastopt.core.declarations import STEP, Slot
-from fastopt.core.loading import detached_copy
-from fastopt.core.plain import plain
 from fastopt.reference.adam import MOMENTS
 
 _ADAM = (STEP, *MOMENTS, Slot("max_exp_avg_sq", only_if="amsgrad"))
@@ -47,20 +47,20 @@ _RANGES: dict[Any, checks.Range] = {
 }
 
 
-def load(owner: str, optimizer: optim.Optimizer, state_dict: dict[str, Any]) -> None:
+def load(optimizer: optim.Optimizer, state_dict: dict[str, Any]) -> None:
     """Load a copy of a checkpoint that has passed `check_groups`, or else raise `ValueError` and change nothing."""
     before = optimizer.state, optimizer.param_groups
-    hallmarks = _HALLMARKS.get(type(optimizer)) or identity.hallmarks_among(optimizer.defaults)
+    hallmarks = _HALLMARKS.get(type(optimizer)) or validation.hallmarks_among(optimizer.defaults)
     for live, saved in zip(optimizer.param_groups, state_dict["param_groups"]):
-        identity.check(owner, live, saved, hallmarks)
+        validation.check_algorithm(live, saved, hallmarks)
     # It would drop a setting that the checkpoint lacks, as one that was saved without an optimizer does.
     groups = [live | saved for live, saved in zip(optimizer.param_groups, state_dict["param_groups"])]
     for live, group in zip(optimizer.param_groups, groups):
-        _check_settings(owner, optimizer, live, group)
+        _check_settings(optimizer, live, group)
         if group.get("capturable") and any(param.is_cpu for param in live["params"]):  # it was saved on a GPU
             group["capturable"] = live.get("capturable")
-        for param, saved in checkpoint.saved_states([live], state_dict | {"param_groups": [group]}):
-            _check_state(owner, optimizer, group, param, saved)
+        for param, saved in validation.saved_states([live], state_dict | {"param_groups": [group]}):
+            _check_state(optimizer, group, param, saved)
     states = {key: state for key, state in state_dict["state"].items() if state is not None}
     try:
         if isinstance(optimizer, optim.Adagrad):
@@ -71,7 +71,7 @@ def load(owner: str, optimizer: optim.Optimizer, state_dict: dict[str, Any]) -> 
         optimizer.load_state_dict(detached_copy(state_dict | {"state": states, "param_groups": groups}))
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         optimizer.state, optimizer.param_groups = before
-        raise checkpoint.refuse(owner, f"{type(optimizer).__name__} fails on it ({error!r})") from error
+        raise ValueError(f"{type(optimizer).__name__} fails on it ({error!r})") from error
 
 
 def _for_adagrad(param: Tensor, group: dict[str, Any], saved: dict[str, Any] | None) -> dict[str, Any]:
@@ -81,7 +81,7 @@ def _for_adagrad(param: Tensor, group: dict[str, Any], saved: dict[str, Any] | N
     return saved if isinstance(saved["step"], Tensor) else saved | {"step": torch.tensor(float(saved["step"]))}
 
 
-def _check_settings(owner: str, optimizer: optim.Optimizer, live: dict[str, Any], saved: dict[str, Any]) -> None:
+def _check_settings(optimizer: optim.Optimizer, live: dict[str, Any], saved: dict[str, Any]) -> None:
     """Check the settings of `torch.optim`'s classes.
 
     Another package's setting may be None in one run and a number in the next.
@@ -90,11 +90,11 @@ def _check_settings(owner: str, optimizer: optim.Optimizer, live: dict[str, Any]
         return
     for key in optimizer.defaults.keys() & live.keys():
         if not _is_like(plain(saved[key]), False if key in _FLAGS_OR_NONE else live[key]):
-            raise checkpoint.refuse(owner, f"its {key!r} is {saved[key]!r}, where this optimizer has {live[key]!r}")
+            raise ValueError(f"its {key!r} is {saved[key]!r}, where this optimizer has {live[key]!r}")
         if allowed := _RANGES.get((type(optimizer), key), _RANGES.get(key)):
             for value in saved[key] if key == "betas" else [saved[key]]:
                 if not allowed.low <= float(value) <= allowed.high:
-                    raise checkpoint.refuse(owner, f"its {key!r} is {saved[key]!r}, and must be {allowed.text}")
+                    raise ValueError(f"its {key!r} is {saved[key]!r}, and must be {allowed.text}")
 
 
 def _is_like(saved: Any, live: Any) -> bool:
@@ -107,16 +107,16 @@ def _is_like(saved: Any, live: Any) -> bool:
     return True
 
 
-def _check_state(owner: str, optimizer: Any, group: dict[str, Any], param: Tensor, saved: dict[str, Any]) -> None:
+def _check_state(optimizer: Any, group: dict[str, Any], param: Tensor, saved: dict[str, Any]) -> None:
     if type(optimizer) not in _SLOTS:
         for key in saved.keys() & _PARAMETER_SHAPED:
             if isinstance(saved[key], Tensor) and saved[key].shape != param.shape:
                 problem = f"its {key!r} has the shape {tuple(saved[key].shape)}, for {checks.describe(param)}"
-                raise checkpoint.refuse(owner, problem)
+                raise ValueError(problem)
         return
     if isinstance(buffer := saved.get("momentum_buffer"), Tensor) and buffer.is_sparse:  # as SGD's is, for a table
         saved = saved | {"momentum_buffer": torch.empty(buffer.shape, dtype=buffer.dtype, device="meta")}
     slots = [slot for slot in _SLOTS[type(optimizer)] if not slot.only_if or group[slot.only_if]]
-    checkpoint.check_state(owner, param, saved, slots)
+    validation.check_state(param, saved, slots)
     if isinstance(step := saved.get("step"), Tensor) and not step.is_floating_point():
-        raise checkpoint.refuse(owner, f"its 'step' is a tensor of {step.dtype}, where torch.optim needs a float")
+        raise ValueError(f"its 'step' is a tensor of {step.dtype}, where torch.optim needs a float")

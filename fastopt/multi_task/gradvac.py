@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fastopt.core import backends, checkpoint, checks
+from fastopt.core import backends, checks, validation
 from fastopt.core.batch import Batch
 from fastopt.core.docstrings import documented
-from fastopt.core.forwarding import forwarded
+from fastopt.core.optimizer import forwarded
 from fastopt.multi_task.declarations import Merge, Vaccine
 from fastopt.multi_task.tasks import Losses
 from fastopt.multi_task.weighting import Weighting
@@ -19,18 +19,14 @@ from fastopt.multi_task.wrapper import Wrapped, Wrapper
 class _Vaccination(Weighting):
     writes_statistics = True
 
-    def __init__(self, beta: float, target_update: str, seed: int, reduction: str, group_by: str) -> None:
-        super().__init__(reduction, group_by)
+    def __init__(self, beta: float, target_update: str, seed: int) -> None:
         self.beta, self.target_update, self.seed = beta, target_update, checks.integer("seed", seed, 0)
         self.targets = self.merges = torch.empty((), device="meta")  # until `follow` knows their shape and device
 
     def __call__(self, batch: Batch, merge: Merge, sums: Tensor) -> Tensor:
         always = self.target_update == "always"
-        vaccine = Vaccine(self.targets, self.merges, self.seed % (2**32 - 5), self._beta(), always)
+        vaccine = Vaccine(self.targets, self.merges, self.seed % (2**32 - 5), float(self.beta), always)
         return backends.function(batch.backend, "gradvac")(batch, merge, vaccine, sums)
-
-    def _beta(self) -> float:
-        return checks.FRACTION.check("beta", self.beta)
 
     def check_settings(self) -> None:
         super().check_settings()
@@ -59,10 +55,10 @@ class _Vaccination(Weighting):
         return {"rho_T": self.targets, "merges": self.merges, "seed": self.seed}
 
     def validation_error(self, saved: dict[str, Any]) -> str | None:
-        if problem := checkpoint.difference(saved.get("rho_T"), self.targets, "rho_T"):
+        if problem := validation.difference(saved.get("rho_T"), self.targets, "rho_T"):
             return f"{problem}; match num_tasks and group_by"
         counts = {"merges": self.merges, "seed": self.seed}  # which the original's checkpoints lack
-        return checkpoint.difference(counts | saved, counts, GradVac._checkpoint_key)
+        return validation.difference(counts | saved, counts, _Vaccine._checkpoint_key)
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.targets.copy_(saved["rho_T"])
@@ -73,8 +69,8 @@ class _Vaccination(Weighting):
 class _Projection(_Vaccination):
     """PCGrad, which is Gradient Vaccine with targets that stay zero."""
 
-    def _beta(self) -> float:
-        return 0.0
+    def __init__(self, seed: int) -> None:
+        super().__init__(0.0, "always", seed)
 
     def validation_error(self, saved: dict[str, Any]) -> str | None:
         problem = super().validation_error(saved)
@@ -83,11 +79,8 @@ class _Projection(_Vaccination):
         return problem
 
 
-@documented
-class GradVac(Wrapper):
-    """Gradient Vaccine, which turns each pair of the tasks' gradients toward the agreement that the pair usually has.
-
-    Call `backward(losses)` in place of `loss.backward()`, and then `step()`.
+class _Vaccine(Wrapper):
+    """What the three signatures share.
 
     Formula:
         hᵢ starts as gᵢ, and meets each other task j in a random order. With φ the cosine of hᵢ and gⱼ:
@@ -97,49 +90,19 @@ class GradVac(Wrapper):
 
     Args:
         beta: β, the weight of a new cosine in its target φ̂ᵢⱼ.
-        target_update: When a target moves: `"always"`, as in the paper, or only `"on_correction"`.
         seed: With the number of finite merges so far, it fixes the order in which tasks meet, on every rank.
 
     Attributes:
         rho_T: The targets φ̂, under the original's name. They count as at most ±0.99, beyond which corrections blow up.
-
-    Example:
-        >>> import torch, fastopt
-        >>> model = torch.nn.Linear(8, 2)
-        >>> optimizer = fastopt.GradVac(torch.optim.AdamW(model.parameters()), num_tasks=2)
-        >>> losses = list(model(torch.randn(4, 8)).square().mean(0))
-        >>> optimizer.backward(losses)
-        >>> optimizer.step()
 
     Paper:
         Wang et al., "Gradient Vaccine: Investigating and Improving Multi-task Optimization in Massively Multilingual
         Models", 2021. https://arxiv.org/abs/2010.05874
     """
 
-    _checkpoint_key, _method = "gradient_vaccine", _Vaccination
+    _checkpoint_key = "gradient_vaccine"
 
-    beta, target_update = forwarded("_weighting", "beta"), forwarded("_weighting", "target_update")
     rho_T = forwarded("_weighting", "targets")
-
-    def __init__(
-        self,
-        optimizer: Wrapped,
-        num_tasks: int | Iterable[str],
-        *,
-        beta: float = 1e-2,
-        reduction: str = "sum",
-        group_by: str = "model",
-        target_update: str = "always",
-        scaler: torch.amp.GradScaler | None = None,
-        cpu_offload: bool = False,
-        seed: int = 0,
-        process_group: Any = None,
-        model: nn.Module | None = None,
-        backend: str = "auto",
-    ) -> None:
-        options = {"scaler": scaler, "cpu_offload": cpu_offload, "process_group": process_group, "model": model}
-        weighting = self._method(beta, target_update, seed, reduction, group_by)
-        super().__init__(optimizer, num_tasks, weighting, **options, backend=backend)
 
     def _parts(self, state_dict: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         if isinstance(state_dict, dict) and {"optimizer", "rho_T"} <= state_dict.keys():
@@ -148,17 +111,46 @@ class GradVac(Wrapper):
 
 
 @documented
-class PCGrad(GradVac):
+class GradVac(_Vaccine):
+    """Gradient Vaccine, which turns each pair of the tasks' gradients toward the agreement that the pair usually has.
+
+    Call `backward(losses)` in place of `loss.backward()`, and then `step()`.
+
+    Args:
+        target_update: When a target moves: `"always"`, as in the paper, or only `"on_correction"`.
+
+    Example:
+        >>> import torch, fastopt
+        >>> model = torch.nn.Linear(8, 2)
+        >>> optimizer = fastopt.GradVac(torch.optim.AdamW(model.parameters()), num_tasks=2)
+        >>> losses = list(model(torch.randn(4, 8)).square().mean(0))
+        >>> optimizer.backward(losses)
+        >>> optimizer.step()
+    """
+
+    beta, target_update = forwarded("_weighting", "beta"), forwarded("_weighting", "target_update")
+
+    def __init__(
+        self,
+        optimizer: Wrapped,
+        num_tasks: int | Iterable[str],
+        *,
+        beta: float = 1e-2,
+        target_update: str = "always",
+        seed: int = 0,
+        **options: Any,
+    ) -> None:
+        super().__init__(optimizer, num_tasks, _Vaccination(beta, target_update, seed), **options)
+
+
+@documented
+class PCGrad(_Vaccine):
     """Removes from each task's gradient the part that opposes another's. It is `GradVac` with targets of zero.
 
     Formula:
         hᵢ starts as gᵢ, and meets each other task j in a random order:
         hᵢ ← hᵢ − ⟨hᵢ, gⱼ⟩ / ‖gⱼ‖² · gⱼ, if ⟨hᵢ, gⱼ⟩ < 0
         .grad += Σᵢ hᵢ
-
-    Args:
-        beta: Has no effect, since the targets stay zero.
-        target_update: Has no effect either.
 
     Example:
         >>> import torch, fastopt
@@ -172,13 +164,12 @@ class PCGrad(GradVac):
         Yu et al., "Gradient Surgery for Multi-Task Learning", 2020. https://arxiv.org/abs/2001.06782
     """
 
-    _method = _Projection
-
-    beta = property(lambda self: 0.0, GradVac.beta.fset)
+    def __init__(self, optimizer: Wrapped, num_tasks: int | Iterable[str], *, seed: int = 0, **options: Any) -> None:
+        super().__init__(optimizer, num_tasks, _Projection(seed), **options)
 
 
 @documented
-class GradVacAMP(GradVac):
+class GradVacAMP(_Vaccine):
     """`GradVac(target_update="on_correction")` with the signature of the original `GradVacAMP`, which it replaces.
 
     Its targets move only at a correction, so they can only fall, and it is weaker than PCGrad. Use `GradVac` for new
@@ -196,6 +187,8 @@ class GradVacAMP(GradVac):
         >>> optimizer.step()
     """
 
+    beta, target_update = GradVac.beta, GradVac.target_update
+
     def __init__(
         self,
         num_tasks: int | Iterable[str],
@@ -207,22 +200,11 @@ class GradVacAMP(GradVac):
         cpu_offload: bool = False,
         *,
         seed: int = 0,
-        process_group: Any = None,
-        model: nn.Module | None = None,
-        backend: str = "auto",
+        **options: Any,
     ) -> None:
+        method = _Vaccination(beta, "on_correction", seed)
         super().__init__(
-            optimizer,
-            num_tasks,
-            beta=beta,
-            reduction=reduction,
-            target_update="on_correction",
-            scaler=scaler,
-            cpu_offload=cpu_offload,
-            seed=seed,
-            process_group=process_group,
-            model=model,
-            backend=backend,
+            optimizer, num_tasks, method, scaler=scaler, reduction=reduction, cpu_offload=cpu_offload, **options
         )
         self._merger._allows_fewer_losses = True
 

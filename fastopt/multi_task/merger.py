@@ -1,6 +1,6 @@
 """The merger: a backward pass for each task, and then the two sweeps that turn their totals into `.grad`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -12,10 +12,11 @@ from fastopt.compat import autograd, grad_scaler, hooks
 from fastopt.compat.dynamo import never_compiled
 from fastopt.core import checks, gradients, sharding
 from fastopt.core.batch import Batch
-from fastopt.core.declarations import Slot, working_dtype
-from fastopt.core.groups import Group
+from fastopt.core.declarations import Group, Slot, working_dtype
+from fastopt.core.formats import Formats
+from fastopt.core.model import first_places
 from fastopt.core.optimizer import Optimizer
-from fastopt.core.places import first_places
+from fastopt.core.state import Member, store
 from fastopt.multi_task import averaging, lockstep, passes, sparse, sweeps
 from fastopt.multi_task.declarations import Merge
 from fastopt.multi_task.last_merge import LastMerge
@@ -40,8 +41,9 @@ class Merger(Optimizer):
     """An optimizer that moves no weights. It writes the `.grad` that its weighting makes of several losses.
 
     Args:
-        model: On several ranks, the module that has the parameters, with its DDP or FSDP2 wrapper. If it is left out,
-            fastopt searches for it.
+        cpu_offload: Whether to keep the tasks' gradients in host memory until they are merged.
+        model: The module that holds all parameters that the losses reach, with its DDP or FSDP2 wrapper. Several ranks
+            need it, unless `process_group` is `False`.
 
     Attributes:
         num_tasks: The number of tasks, once that is known.
@@ -50,6 +52,7 @@ class Merger(Optimizer):
     """
 
     _dtypes = checks.FLOATS_AND_COMPLEX
+    _needs_the_model = True
     _allows_fewer_losses = False
     _awaits_names = False  # only a checkpoint has said how many tasks there are, so the first losses may name them
 
@@ -59,21 +62,21 @@ class Merger(Optimizer):
         defaults: Group,
         weighting: Weighting,
         tasks: Tasks | None,
+        owner: str = "",
         *,
         scaler: torch.amp.GradScaler | None = None,
         cpu_offload: bool = False,
         process_group: Any = None,
-        model: nn.Module | None = None,
-        backend: str = "auto",
-        owner: str = "",
+        **options: Any,
     ) -> None:
         """Without `tasks`, the first losses give them. Errors name the `owner`, if there is one."""
         weighting.check_settings()
         self.scaler, self.cpu_offload = scaler, checks.flag("cpu_offload", cpu_offload)
         self.last_merge: LastMerge | None = None
         self._weighting, self._tasks, self._owner = weighting, tasks, owner
-        self._totals, self._replicas, self._unmanaged = Totals(), Replicas(process_group, model), Unmanaged()
-        super().__init__(params, defaults, backend, compensate=False)
+        super().__init__(params, defaults, Formats(compensate=False), **options)
+        self._totals, self._replicas, self._unmanaged = Totals(), Replicas(process_group, self._model), Unmanaged()
+        self._model.listen_for_ddp()
 
     @property
     def num_tasks(self) -> int | None:
@@ -92,11 +95,11 @@ class Merger(Optimizer):
     def _config(self, group: Group) -> Any:
         return self._weighting.config(group)
 
-    def _slots(self, param: Tensor, group: Group) -> Sequence[Slot]:
-        return self._slots_of_each()
+    def _member(self, param: Tensor, group: Group) -> Member:
+        return Member(param, group, self._slots_of_each())
 
-    def _slots_of_each(self) -> Sequence[Slot]:
-        return self._weighting.slots(self.num_tasks or 0)
+    def _slots_of_each(self) -> tuple[Slot, ...]:
+        return tuple(self._weighting.slots(self.num_tasks or 0))
 
     def _check_keys(self) -> None:
         if not self._owner:  # a wrapper has the keywords, and checks them itself
@@ -104,7 +107,7 @@ class Merger(Optimizer):
 
     def _has_flat_buffers(self) -> bool:
         """ZeRO-3 lists its buffers only during its own step, and leaves the groups empty for the backward passes."""
-        return super()._has_flat_buffers() if self._params() else bool(self._shapes)
+        return super()._has_flat_buffers() if self._params() else bool(self._roster)
 
     def _stateful_groups(self) -> list[Group]:
         return self.param_groups if self._tasks and self._slots_of_each() else []
@@ -189,7 +192,9 @@ class Merger(Optimizer):
 
         managed_ids, found = set(map(id, managed)), [dict[Tensor, Tensor]() for _ in range(tasks.number)]
         leaves = [*managed, *(param for param, _ in self._replicas.sharded)]
-        with passes.Passes(leaves, graph, whole, self._replicas.averages) as context:
+        if graph.custom:  # which may hide parameters, whose gradients the ranks must still average
+            leaves += self._replicas.averaged(managed)
+        with passes.Passes(leaves, graph, whole) as context:
             for task, (root, seed) in starts.items():
                 grads = context.run(root, seed, keep=retain_graph or task != max(starts))
                 found[task] = {
@@ -326,15 +331,15 @@ class Merger(Optimizer):
         entries = list(filter(attrgetter("is_sparse"), self._totals.entries.values()))
         if not entries:
             return []
-        self._follow_swapped_parameters()
+        self._prepare_to_write_state()
         places = first_places(managed.params)
         slots, tables = self._slots_of_each(), []
         for entry in sorted(entries, key=lambda entry: places.get(id(entry.param), len(managed.params))):
-            state = self._conform(entry.param, self.state.get(entry.param) or {}, slots, set())
+            state = self._keeper.conformed(entry.param, self.state.get(entry.param), slots, set())
             group, merge_group = 0, managed.merge_group_count
             if (place := places.get(id(entry.param))) is not None:
                 group, merge_group = managed.groups[place], managed.merge_groups[place]
-                self._store({entry.param: state} if slots else {})
+                store(self.state, {entry.param: state} if slots else {})
             tables.append(sparse.TouchedRows(entry.param, entry.grads, group, merge_group, state))
         return tables
 

@@ -3,15 +3,17 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fastopt.compat import callers
-from fastopt.core import backends, checkpoint, config
+from fastopt.core import backends, config
 from fastopt.core.batch import Batch
+from fastopt.core.checkpoint import Reading, StateDict
 from fastopt.core.declarations import Slot
 from fastopt.core.docstrings import documented
+from fastopt.core.optimizer import run_closure
+from fastopt.core.state import Member
 from fastopt.multi_task.declarations import Merge
 from fastopt.multi_task.merger import Merger
 from fastopt.multi_task.tasks import Losses, Tasks
@@ -21,6 +23,7 @@ from fastopt.reference.metabalance import Config
 
 class _Balance(Weighting):
     by_norms = writes_statistics = True
+    group_by = "tensor"
 
     def __call__(self, batch: Batch, merge: Merge, sums: Tensor) -> Tensor:
         return backends.function(batch.backend, "metabalance")(batch, merge, sums)
@@ -70,17 +73,13 @@ class MetaBalance(Merger):
         beta: float = 0.9,
         *,
         num_tasks: int | Iterable[str] | None = None,
-        scaler: torch.amp.GradScaler | None = None,
-        process_group: Any = None,
-        model: nn.Module | None = None,
-        backend: str = "auto",
+        **options: Any,
     ) -> None:
         if callers.zero_group() is not None:
             raise RuntimeError("MetaBalance needs every gradient on each rank. Give ZeRO the optimizer after it.")
         defaults = {"relax_factor": relax_factor, "beta": beta}
         tasks = None if num_tasks is None else Tasks.read(num_tasks)
-        options: dict[str, Any] = {"scaler": scaler, "process_group": process_group, "model": model, "backend": backend}
-        super().__init__(params, defaults, _Balance(group_by="tensor"), tasks, **options)
+        super().__init__(params, defaults, _Balance(), tasks, **options)
 
     def step(self, loss_array: Any = None, *, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         """Run `backward` on the losses, keeping their graph, and then `merge`.
@@ -103,7 +102,7 @@ class MetaBalance(Merger):
             loss_array, closure = None, loss_array
         elif loss_array is None and not callable(closure):  # and Fabric's passes its one argument as the closure
             loss_array, closure = closure, None
-        result = self._run_closure(closure)
+        result = run_closure(closure)
         if loss_array is not None:
             self.backward(loss_array, retain_graph=True)
         self.merge()
@@ -123,41 +122,37 @@ class MetaBalance(Merger):
         """
         self.step(loss_array)
 
-    def _own_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+    def _save_own(self, state_dict: StateDict) -> None:
         state_dict["param_groups"][0] |= {"num_tasks": self.num_tasks} | (self._tasks.saved() if self._tasks else {})
-        return state_dict
 
-    def _load(self, state_dict: dict[str, Any]) -> None:
-        checkpoint.check_groups(self._name, self.param_groups, state_dict)
-        groups = [dict(group) for group in state_dict["param_groups"]]
-        states = {  # the original saved only a scratch tensor
-            key: {name: value for name, value in (state_dict["state"].get(key) or {}).items() if name != "sum_gradient"}
-            for group in groups
-            for key in group["params"]
-        }
-        norms = next((state["norms"] for state in states.values() if "norms" in state), None)
-        saved_num_tasks = groups[0].pop("num_tasks", None)
-        if saved_num_tasks is not None and norms is None:
-            problem = "its norms are missing; torch.distributed.checkpoint loads them only if num_tasks is passed"
-            raise checkpoint.refuse(self._name, problem)
-        before, names = self._tasks, groups[0].pop("task_names", None)
-        tasks = before or _saved_tasks(self._name, state_dict["param_groups"][0], norms)
+    def _read_own(self, state_dict: StateDict) -> Reading:
+        groups = state_dict["param_groups"]
+        states = list(filter(None, (state_dict["state"].get(key) for group in groups for key in group["params"])))
+        for state in states:
+            state.pop("sum_gradient", None)  # the original saved only this scratch tensor
+        norms = next((state["norms"] for state in states if "norms" in state), None)
+        names, number = groups[0].pop("task_names", None), groups[0].pop("num_tasks", None)
+        if number is not None and norms is None:
+            raise ValueError(
+                "its norms are missing; torch.distributed.checkpoint loads them only if num_tasks is passed"
+            )
+        tasks = self._tasks or _saved_tasks(names, number, norms)
         if tasks and (mismatch := tasks.validation_error(names)):
-            raise checkpoint.refuse(self._name, mismatch)
-        self._tasks = tasks  # the slots go by them
-        try:
-            super()._load({"state": states, "param_groups": groups})
-        except ValueError:
-            self._tasks = before
-            raise
-        self._awaits_names |= before is None and tasks is not None and tasks.names is None
+            raise ValueError(mismatch)
+        slots = tuple(self._weighting.slots(tasks.number if tasks else 0))
+
+        def commit() -> None:
+            self._awaits_names |= self._tasks is None and tasks is not None and tasks.names is None
+            self._tasks = tasks
+
+        return Reading(state_dict, commit, lambda param, group: Member(param, group, slots))
 
 
-def _saved_tasks(owner: str, group: dict[str, Any], norms: Any) -> Tasks | None:
+def _saved_tasks(names: Any, number: Any, norms: Any) -> Tasks | None:
     if norms is None:
         return None
-    given = (group.get("task_names"), group.get("num_tasks"), norms.numel() if isinstance(norms, Tensor) else 1)
+    given = (names, number, norms.numel() if isinstance(norms, Tensor) else 1)
     try:
         return Tasks.read(next(each for each in given if each is not None))
     except ValueError as error:
-        raise checkpoint.refuse(owner, f"its tasks cannot be read ({error})") from None
+        raise ValueError(f"its tasks cannot be read ({error})") from None

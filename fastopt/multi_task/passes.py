@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fastopt.compat import autograd, hooks, tensors
 from fastopt.core.gradients import SetAside
@@ -62,31 +62,23 @@ def allow_one_replay_each(roots: Sequence[Any], whole: autograd.Survey) -> None:
 class Passes(ExitStack):
     """A context for the tasks' passes, in which every leaf that they reach is set aside.
 
-    Some leaves show only when a backward pass runs inside a task's own, as a reentrant checkpoint's does. One that is
-    not managed only needs finding if ranks average it, so only then are `all_functions` watched for such passes.
+    Some leaves show only when a backward pass runs inside a task's own. Those of a reentrant checkpoint are found as it
+    recomputes. Those of any other function must be among the `leaves`.
     """
 
-    def __init__(self, leaves: list[Tensor], graph: autograd.Survey, whole: bool, all_functions: bool) -> None:
+    def __init__(self, leaves: list[Tensor], graph: autograd.Survey, whole: bool) -> None:
         """A `whole` backward pass also fires wrappers' hooks."""
         super().__init__()
-        self._aside, self._graph = SetAside([*leaves, *graph.leaves]), graph
-        self._whole, self._all_functions = whole, all_functions
+        self._aside, self._graph, self._whole = SetAside([*leaves, *graph.leaves]), graph, whole
 
     def __enter__(self) -> "Passes":
         self.enter_context(self._aside)
-        self._follow_parameters(self._graph)
+        recomputing = autograd.surveying_recomputations(
+            self._graph.checkpoints, lambda inner: self._aside.add(inner.leaves)
+        )
+        self.enter_context(recomputing)
         self.enter_context(hooks.copying_replacements(self._aside.leaves))
         return self
-
-    def _follow(self, graph: autograd.Survey) -> None:
-        self._aside.add(graph.leaves)
-        if self._all_functions:
-            self.enter_context(autograd.before_inner_passes(graph.functions, self._follow_parameters))
-
-    def _follow_parameters(self, graph: autograd.Survey) -> None:
-        self.enter_context(autograd.surveying_recomputations(graph.checkpoints, self._follow))
-        # Any other leaf may be an input that a function has detached, and whose gradient it will read.
-        self._follow(graph._replace(leaves=[leaf for leaf in graph.leaves if isinstance(leaf, nn.Parameter)]))
 
     def run(self, root: Any, seed: Tensor, keep: bool) -> dict[Tensor, Tensor]:
         """One task's gradients, in memory that no later pass writes."""

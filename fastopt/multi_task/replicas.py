@@ -1,46 +1,42 @@
 """What a distributed run means for the tasks' backward passes, and the set-ups that cannot be right."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fastopt.compat import autograd, ddp, fsdp
-from fastopt.core import places, sharding
+from fastopt.core import sharding
+from fastopt.core.model import Model, first_places
 from fastopt.core.notices import Notices
-from fastopt.multi_task.search import Search
 from fastopt.multi_task.tasks import Tasks
 
 
 class Replicas(sharding.DataParallelGroup):
-    """The ranks to average over, and the model that each of them has a copy of."""
+    """The ranks to average over, and the parameters that they have been found to agree on."""
 
-    def __init__(self, process_group: Any = None, model: nn.Module | None = None) -> None:
-        if model is not None and not isinstance(model, nn.Module):
-            raise TypeError(
-                f"model= takes an nn.Module, not a {type(model).__name__}. Put several in an nn.ModuleList."
-            )
-        self.model = model
+    def __init__(self, process_group: Any, model: Model) -> None:
         super().__init__(process_group)
-        self._search = Search()
+        self._model = model
         self.sharded: list[tuple[Tensor, Tensor | None]] = []  # as `fsdp.parameters` lists them
         self._has_compared_tasks = False
-        self._offered: list[Tensor] | None = None  # the model's parameters, as last compared with other ranks'
-        self._agreed: list[Tensor] = []  # the same, if every rank offered such a list
+        self._compared: list[Tensor] | None = None  # the whole parameters, as last compared with other ranks'
 
-    def __reduce__(self) -> tuple:
-        kept = {"model": self.model, "_is_named": self._is_named, "_handle": self._handle}
-        return Replicas, (), kept  # a copy searches, and agrees with other ranks, anew
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"sharded": [], "_has_compared_tasks": False, "_compared": None}
 
     def need_whole_passes(self, managed: Sequence[Tensor], graph: autograd.Survey, notices: Notices) -> bool:
         """Whether `autograd.grad` would miss gradients here. Raises where a backward pass would be wrong too."""
         if not sharding.is_distributed():
             return bool(graph.checkpoints)
-        roots = self._search.roots([*managed, *graph.leaves]) if self.model is None else [self.model]
-        modules = _modules(roots)
-        fully_sharded = list(filter(fsdp.is_fully_sharded, modules))
+        if self.averages and self._model.module is None:
+            raise RuntimeError(
+                f"On several ranks, {notices.owner} needs model=, with its DDP or FSDP2 wrapper, to average the tasks' "
+                "gradients. If the ranks train models of their own, pass process_group=False instead."
+            )
+        self._model.listen_for_ddp()
+        fully_sharded = self._model.fully_sharded([*managed, *graph.leaves])
         if any(map(fsdp.defers_gradient_sync, fully_sharded)):
             raise RuntimeError(
                 "With gradient synchronisation turned off, FSDP would add the tasks' gradients together. Leave "
@@ -48,7 +44,7 @@ class Replicas(sharding.DataParallelGroup):
             )
         self.sharded = [pair for module in fully_sharded for pair in fsdp.parameters(module)]
         whole = bool(graph.checkpoints or fully_sharded) or any(map(sharding.is_sharded_type, managed))
-        wrappers = _data_parallel(modules)
+        wrappers = self._model.ddp_wrappers()
         for wrapper in wrappers:
             self._check(wrapper, whole)
         if self.averages:
@@ -87,52 +83,27 @@ class Replicas(sharding.DataParallelGroup):
 
     def _order_of(self, managed: Sequence[Tensor]) -> list[int]:
         """The managed parameters' places, in the order in which the model has them."""
-        listed = places.first_places(list(managed))
-        return [listed[id(param)] for param in self._model_parameters(managed) if id(param) in listed]
+        listed = first_places(managed)
+        return [listed[id(param)] for param in self._model.parameters() if id(param) in listed]
 
     def from_first_rank(self, values: Tensor, params: Sequence[Tensor]) -> Tensor:
         groups = self.groups_of(params)
         return sharding.from_first_rank(values, params[0], groups) if groups else values
 
+    def averaged(self, managed: Sequence[Tensor]) -> list[Tensor]:
+        """The trainable parameters, of the optimizer or the model, whose gradients FSDP does not average itself."""
+        gathered = {id(whole) for _, whole in self.sharded}
+        params = dict.fromkeys([*managed, *self._model.parameters()]) if self.averages else {}
+        return [param for param in params if _is_whole_and_trained(param) and id(param) not in gathered]
+
     def listed_alike(self, managed: Sequence[Tensor], anew: bool) -> list[Tensor]:
-        """The managed parameters and, if every rank has the same model around them, its others."""
-        if (anew or self._offered is None) and managed and not self.sharded:
-            self._offered = self._model_parameters(managed)
-            shapes = [tuple(param.shape) for param in self._offered]
-            # They differ if, for one, a single rank keeps an averaged copy of the model.
-            self._agreed = self._offered if sharding.is_same_everywhere(shapes, managed[0], [self.group]) else []
-        return list(dict.fromkeys([*managed, *self._agreed]))
-
-    def have_joined_the_model(self, params: Sequence[Tensor], managed: Sequence[Tensor]) -> bool:
-        """Whether any of these has become part of it since the ranks compared their models, as a new head does."""
-        if not params or self._offered is None or self.sharded:
-            return False
-        new = set(map(id, self._model_parameters(managed))).difference(map(id, self._offered))
-        return not new.isdisjoint(map(id, params))
-
-    def _model_parameters(self, managed: Sequence[Tensor]) -> list[Tensor]:
-        """The model's parameters, in an order that every rank arrives at."""
-        if self.model is not None:
-            return _ready(self.model.parameters())
-        listed, keyed = {id(param): place for place, param in enumerate(managed)}, []
-        roots = self._search.found
-        for root in _data_parallel(_modules(roots)) or roots:
-            key = tuple((listed.get(id(param), -1), name) for name, param in root.named_parameters())
-            if any(place >= 0 for place, _ in key):
-                keyed.append((key, root))
-        twins = Counter(key for key, _ in keyed)  # roots that nothing tells apart have no such order
-        ordered = sorted((pair for pair in keyed if twins[pair[0]] == 1), key=lambda pair: pair[0])
-        return _ready(dict.fromkeys(param for _, root in ordered for param in root.parameters()))
+        """Those, as they were when the ranks were last found to hold the same."""
+        if anew or self._compared is None:
+            averaged = self.averaged(managed)
+            self.check_same_weights(averaged)
+            self._compared = averaged
+        return self._compared
 
 
-def _ready(params: Iterable[Tensor]) -> list[Tensor]:
-    """The parameters that have a shape, which a lazy layer's do not until it is called."""
-    return [param for param in params if not nn.parameter.is_lazy(param)]
-
-
-def _modules(roots: Iterable[nn.Module]) -> list[nn.Module]:
-    return [module for root in roots for module in root.modules()]
-
-
-def _data_parallel(modules: Iterable[nn.Module]) -> list[DistributedDataParallel]:
-    return [module for module in modules if isinstance(module, DistributedDataParallel)]
+def _is_whole_and_trained(param: Tensor) -> bool:
+    return param.requires_grad and not (nn.parameter.is_lazy(param) or sharding.is_sharded_type(param))

@@ -6,11 +6,11 @@ from itertools import compress
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fastopt.core.batch import Batch
 from fastopt.core.docstrings import documented
-from fastopt.core.forwarding import forwarded
+from fastopt.core.optimizer import forwarded
 from fastopt.multi_task.declarations import Merge
 from fastopt.multi_task.weighting import Weighting
 from fastopt.multi_task.wrapper import Wrapped, Wrapper
@@ -19,8 +19,7 @@ from fastopt.multi_task.wrapper import Wrapped, Wrapper
 class _Foreign(Weighting):
     is_foreign = True
 
-    def __init__(self, function: Any, reduction: str, group_by: str) -> None:
-        super().__init__(reduction, group_by)
+    def __init__(self, function: Any) -> None:
         self.function = function
 
     def check_settings(self) -> None:
@@ -118,18 +117,6 @@ class GradientSurgery(Wrapper):
     weighting = forwarded("_weighting", "function")
 
     def __init__(
-        self,
-        optimizer: Wrapped,
-        num_tasks: int | Iterable[str],
-        weighting: Callable[[Tensor], Any],
-        *,
-        reduction: str = "sum",
-        group_by: str = "model",
-        scaler: torch.amp.GradScaler | None = None,
-        cpu_offload: bool = False,
-        process_group: Any = None,
-        model: nn.Module | None = None,
-        backend: str = "auto",
+        self, optimizer: Wrapped, num_tasks: int | Iterable[str], weighting: Callable[[Tensor], Any], **options: Any
     ) -> None:
-        options = {"scaler": scaler, "cpu_offload": cpu_offload, "process_group": process_group, "model": model}
-        super().__init__(optimizer, num_tasks, _Foreign(weighting, reduction, group_by), **options, backend=backend)
+        super().__init__(optimizer, num_tasks, _Foreign(weighting), **options)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fastopt.core import checks
-from fastopt.core.plain import plain
+from fastopt.core.checks import plain
 from fastopt.multi_task.declarations import MAX_TASKS
 
 Losses = Iterable[Tensor | None] | Mapping[Any, Tensor | None] | Tensor

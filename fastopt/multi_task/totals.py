@@ -15,7 +15,6 @@ class Entry:
     grads: list[Tensor | None]  # per task, all of one dtype and layout
     owned: bool = False  # autograd's tensors may be shared or expanded, and are never written
     is_sparse: bool = False
-    reached_by: int = 0  # a bit per task, for a parameter that is not managed and so has one total
 
     def own(self) -> None:
         """Hold the same values in dense tensors of the working dtype, which may be written."""
@@ -47,7 +46,6 @@ class Totals:
                 task = reaching if id(param) in managed else 0
                 entry = drafts.get(id(param)) or self._draft(param, task)
                 entry = drafts[id(param)] = entry or Entry(param, [None] * len(found), is_sparse=grad.is_sparse)
-                entry.reached_by |= 1 << reaching
                 if grad.is_sparse:
                     grad = sparse.own_copy(grad, working_dtype(param.dtype))
                 if entry.is_sparse and grad.is_sparse:

@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fastopt.core import backends
 from fastopt.core.batch import Batch
@@ -46,18 +45,5 @@ class UPGrad(Wrapper):
 
     _checkpoint_key = "upgrad"
 
-    def __init__(
-        self,
-        optimizer: Wrapped,
-        num_tasks: int | Iterable[str],
-        *,
-        reduction: str = "sum",
-        group_by: str = "model",
-        scaler: torch.amp.GradScaler | None = None,
-        cpu_offload: bool = False,
-        process_group: Any = None,
-        model: nn.Module | None = None,
-        backend: str = "auto",
-    ) -> None:
-        options = {"scaler": scaler, "cpu_offload": cpu_offload, "process_group": process_group, "model": model}
-        super().__init__(optimizer, num_tasks, _Projections(reduction, group_by), **options, backend=backend)
+    def __init__(self, optimizer: Wrapped, num_tasks: int | Iterable[str], **options: Any) -> None:
+        super().__init__(optimizer, num_tasks, _Projections(), **options)

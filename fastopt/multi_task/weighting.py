@@ -19,8 +19,7 @@ class Weighting:
     writes_statistics: ClassVar[bool] = False  # so that a call cannot be repeated
     is_foreign: ClassVar[bool] = False  # the user's own, which launches none of our kernels and may differ by rank
 
-    def __init__(self, reduction: str = "sum", group_by: str = "model") -> None:
-        self.reduction, self.group_by = reduction, group_by
+    reduction, group_by = "sum", "model"  # a wrapper sets its own
 
     def __call__(self, batch: Batch, merge: Merge, sums: Tensor) -> Tensor:
         """The weights, as `merge.completed` gives them. `batch` stands for a device and its backend."""

@@ -7,19 +7,14 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fastopt.compat import grad_scaler
+from fastopt.compat import grad_scaler, lightning
 from fastopt.compat.dynamo import never_compiled
 from fastopt.compat.optimizer import attributes_to_copy, load_with_hooks, save_with_hooks
 from fastopt.compat.tensors import map_tensors
-from fastopt.core import checkpoint
-from fastopt.core.checkpointing import with_plain_groups
+from fastopt.core import checks, validation
+from fastopt.core.checkpoint import StateDict, detached_copy
 from fastopt.core.docstrings import documented_like
-from fastopt.core.forwarding import forwarded
-from fastopt.core.groups import with_dicts_for_groups
-from fastopt.core.loading import detached_copy
-from fastopt.core.notices import WithKeywords
-from fastopt.core.optimizer import Optimizer
-from fastopt.core.proxies import WorksThroughProxies
+from fastopt.core.optimizer import Optimizer, forwarded, run_closure, with_dicts_for_groups
 from fastopt.multi_task import foreign_checkpoint
 from fastopt.multi_task.merger import Merger
 from fastopt.multi_task.tasks import Losses, Tasks
@@ -29,14 +24,13 @@ Wrapped = torch.optim.Optimizer | ParamsT
 
 
 @documented_like(Merger)
-class Wrapper(WorksThroughProxies, WithKeywords, torch.optim.Optimizer):
+class Wrapper(torch.optim.Optimizer):
     """A wrapper's groups and state are those of `optimizer`. Given parameters instead, it moves no weights.
 
     Args:
         optimizer: The optimizer to step after each merge. Given parameters or groups instead, the class only merges.
         reduction: `"sum"`, or `"mean"` to divide by the number of tasks on the tensors that all of them reach.
         group_by: What counts as one gradient vector: the whole `"model"`, each `"param_group"` or each `"tensor"`.
-        cpu_offload: Whether to keep the tasks' gradients in host memory until they are merged.
 
     Attributes:
         optimizer: The optimizer inside, or `None`.
@@ -46,14 +40,25 @@ class Wrapper(WorksThroughProxies, WithKeywords, torch.optim.Optimizer):
     _checkpoint_key: ClassVar[str]
 
     param_groups, state, defaults = (forwarded("_inner", name) for name in ("param_groups", "state", "defaults"))
-    backend, compensate = forwarded("_merger", "backend"), forwarded("_merger", "compensate")
+    backend = forwarded("_merger", "backend")
     scaler, cpu_offload = forwarded("_merger", "scaler"), forwarded("_merger", "cpu_offload")
     num_tasks, task_names = forwarded("_merger", "num_tasks"), forwarded("_merger", "task_names")
     last_merge = forwarded("_merger", "last_merge")
     reduction, group_by = forwarded("_weighting", "reduction"), forwarded("_weighting", "group_by")
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        lightning.complete_if_a_proxy(cls, Wrapper)
+
     def __init__(
-        self, optimizer: Wrapped, num_tasks: int | Iterable[str], weighting: Weighting, **options: Any
+        self,
+        optimizer: Wrapped,
+        num_tasks: int | Iterable[str],
+        method: Weighting,
+        *,
+        reduction: str = "sum",
+        group_by: str = "model",
+        **options: Any,
     ) -> None:
         """`options` are passed on to the merger."""
         name, wraps = type(self).__name__, isinstance(optimizer, torch.optim.Optimizer)
@@ -68,13 +73,14 @@ class Wrapper(WorksThroughProxies, WithKeywords, torch.optim.Optimizer):
                 f"model.parameters(), not a {type(optimizer).__name__}."
             )
         self.optimizer: Any = None
-        self._weighting, self._tasks = weighting, Tasks.read(num_tasks)
-        self._merger = Merger([{"params": []}], {}, weighting, self._tasks, **options, owner=name)
+        self._weighting, self._tasks = method, Tasks.read(num_tasks)
+        self.reduction, self.group_by = reduction, group_by
+        self._merger = Merger([{"params": []}], {}, method, self._tasks, name, **options)
         params: Any = [{"params": []}] if wraps else with_dicts_for_groups(optimizer)
         super().__init__(params, {})  # which gives the groups to the merger, there being no optimizer yet
         self.optimizer = optimizer if wraps else None
         if wraps:
-            self._merger._shapes.add(self._current_merger()._params())
+            self._merger._roster.add(self._current_merger()._params())
         self._prepare_weighting()
 
     @property
@@ -96,7 +102,7 @@ class Wrapper(WorksThroughProxies, WithKeywords, torch.optim.Optimizer):
         self._current_merger().backward(losses, retain_graph)
 
     def merge(self) -> None:
-        self._merger._notices.of_ignored_keys(self)
+        self._merger._notices.of_ignored_keys(self, self._value_of_keyword)
         self._current_merger().merge()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
@@ -115,7 +121,7 @@ class Wrapper(WorksThroughProxies, WithKeywords, torch.optim.Optimizer):
             >>> optimizer.backward(losses)
             >>> optimizer.step()
         """
-        result = Merger._run_closure(closure)
+        result = run_closure(closure)
         self.merge()
         if self.optimizer is None:
             return result
@@ -162,39 +168,42 @@ class Wrapper(WorksThroughProxies, WithKeywords, torch.optim.Optimizer):
             entries["scaler"] = self.scaler.state_dict()
         state_dict = self._inner.state_dict()
         state_dict["param_groups"][0][self._checkpoint_key] = entries
-        return with_plain_groups(state_dict)
+        return state_dict | {"param_groups": checks.plain(state_dict["param_groups"])}
 
     @never_compiled
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         load_with_hooks(self, state_dict, self._load)
 
-    def _parts(self, state_dict: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _parts(self, state_dict: StateDict) -> tuple[StateDict, dict[str, Any]]:
         """The inner optimizer's checkpoint, and the wrapper's own entries."""
-        checkpoint.check_outline(type(self).__name__, state_dict)
+        validation.check_outline(state_dict)
         groups = [dict(group) for group in state_dict["param_groups"]]
         entries = groups[0].pop(self._checkpoint_key, None)
         if not isinstance(entries, dict):
-            problem = f"its first group has no {self._checkpoint_key!r}; a bare optimizer's goes to .optimizer"
-            raise checkpoint.refuse(type(self).__name__, problem)
+            raise ValueError(f"its first group has no {self._checkpoint_key!r}; a bare optimizer's goes to .optimizer")
         return state_dict | {"param_groups": groups}, entries
 
-    def _load(self, state_dict: dict[str, Any]) -> None:
-        name, (inner, entries) = type(self).__name__, self._parts(state_dict)
+    def _load(self, state_dict: StateDict) -> None:
+        """The inner optimizer's load comes between this one's checks and its writes, since it may refuse too."""
         self._prepare_weighting()
-        scaler = entries.get("scaler")
-        if self.scaler is None or scaler == {}:  # a scaler that was off saves an empty dict
-            scaler = None
-        problem = self._tasks.validation_error(entries.get("task_names")) or self._weighting.validation_error(entries)
-        if not problem and scaler is not None:
-            problem = checkpoint.difference(scaler, grad_scaler.STATE, "scaler")
-        if problem:
-            raise checkpoint.refuse(name, problem)
-        checkpoint.check_groups(name, self.param_groups, inner)
-        entries = detached_copy(entries)
+        with validation.refusing(type(self).__name__):
+            inner, entries = self._parts(state_dict)
+            scaler = entries.get("scaler")
+            if self.scaler is None or scaler == {}:  # a scaler that was off saves an empty dict
+                scaler = None
+            problem = self._tasks.validation_error(entries.get("task_names"))
+            problem = problem or self._weighting.validation_error(entries)
+            if not problem and scaler is not None:
+                problem = validation.difference(scaler, grad_scaler.STATE, "scaler")
+            if problem:
+                raise ValueError(problem)
+            validation.check_outline(inner)
+            validation.check_groups(self.param_groups, inner)
+            entries = detached_copy(entries)
+            if not isinstance(self._inner, Optimizer):
+                foreign_checkpoint.load(self._inner, inner)
         if isinstance(self._inner, Optimizer):
             self._inner.load_state_dict(inner)
-        else:
-            foreign_checkpoint.load(name, self._inner, inner)
         if scaler is not None:
             self.scaler.load_state_dict(scaler)
         self._weighting.load_state_dict(entries)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastopt.core import checkpoint
+from fastopt.core import validation
 from fastopt.torchsso.cycle import CycleSums
 from fastopt.torchsso.layer import ModelLayer
 
@@ -31,7 +31,6 @@ class Progress:
 class RunState(NamedTuple):
     """What a checkpoint is made from, or is loaded into."""
 
-    name: str
     layers: list[ModelLayer]
     groups: list[dict[str, Any]]
     owned: Sequence[int]  # the layers of this process
@@ -44,18 +43,16 @@ class RunState(NamedTuple):
         return [param for group in self.groups for param in group["params"]], self.layers
 
 
-def extended(run: RunState, state_dict: dict[str, Any]) -> dict[str, Any]:
-    """Add to a common `state_dict`, whose groups are copies but whose states are the live dicts."""
-    states, groups = dict(state_dict["state"]), state_dict["param_groups"]
+def extend(run: RunState, state_dict: dict[str, Any]) -> None:
+    states, groups = state_dict["state"], state_dict["param_groups"]
     for layer, group in ((run.layers[index], groups[index]) for index in run.owned):
         if layer.roles:
             key = group["params"][layer.names.index(next(iter(layer.roles)))]
             if key in states:
-                states[key] = states[key] | {CURVATURE: layer.saved()}
+                states[key][CURVATURE] = layer.saved()
     groups[0][PROGRESS] = _saved_progress(run)
     if run.acc_steps > 1 or run.progress.sums.calls:
         groups[0][PROGRESS]["sums"] = run.progress.sums.saved(*run.summed)
-    return state_dict | {"state": states}
 
 
 def _saved_progress(run: RunState) -> dict[str, Any]:
@@ -70,14 +67,14 @@ def _saved_progress(run: RunState) -> dict[str, Any]:
 
 def _read(layer: ModelLayer, params: list[Tensor], saved: Any) -> tuple:
     """A layer that is frozen for now takes on the roles that its curvature was made for."""
-    if problem := checkpoint.difference(saved, {"roles": torch.zeros(len(params), dtype=torch.bool)}, CURVATURE):
+    if problem := validation.difference(saved, {"roles": torch.zeros(len(params), dtype=torch.bool)}, CURVATURE):
         raise ValueError(problem)
     roles = layer.roles_of(params, saved["roles"].tolist())
     if not roles or (any(param.requires_grad for param in params) and roles.keys() != layer.roles.keys()):
         raise ValueError(f"its curvature is of {list(roles)}")
     blank = replace(layer, roles=roles, running=None, inverse=None)
     model = blank.saved()
-    if problem := checkpoint.difference(saved, model, CURVATURE):
+    if problem := validation.difference(saved, model, CURVATURE):
         raise ValueError(problem)
     if saved.keys() != model.keys() or len(saved["average"]) != len(model["average"]):
         raise ValueError("its curvature has another shape")
@@ -86,27 +83,23 @@ def _read(layer: ModelLayer, params: list[Tensor], saved: Any) -> tuple:
 
 def parsed(run: RunState, state_dict: dict[str, Any]) -> tuple[dict[str, Any], Callable[[], None]]:
     """The common part, for the layers that this process owns, and a function that takes on the rest."""
-    name = run.name
-    checkpoint.check_groups(name, run.groups, state_dict)
-    groups = [dict(group) for group in state_dict["param_groups"]]
+    groups = state_dict["param_groups"]
     if PROGRESS not in groups[0]:
-        raise checkpoint.refuse(name, "it is not one of fastopt's second-order optimizers'; torchsso's are not read")
+        raise ValueError("it is not one of fastopt's second-order optimizers'; torchsso's are not read")
     saved = groups[0].pop(PROGRESS)
-    if problem := checkpoint.difference(saved, _saved_progress(run), PROGRESS):
-        raise checkpoint.refuse(name, problem)
+    if problem := validation.difference(saved, _saved_progress(run), PROGRESS):
+        raise ValueError(problem)
     if saved["calls"] and (tuple(saved["place"]) != run.rank_and_size or "sums" not in saved):
-        raise checkpoint.refuse(name, "it was saved part-way through a cycle, by another rank or number of ranks")
+        raise ValueError("it was saved part-way through a cycle, by another rank or number of ranks")
     if saved["calls"] >= run.acc_steps:
-        raise checkpoint.refuse(name, f"it is {saved['calls']} calls into a cycle; match its acc_steps")
+        raise ValueError(f"it is {saved['calls']} calls into a cycle; match its acc_steps")
 
     states: dict[Any, dict[str, Any]] = {}
     curvatures = {}
     for layer, group, live in ((run.layers[index], groups[index], run.groups[index]) for index in run.owned):
-        found = {key: dict(state) for key in group["params"] if (state := state_dict["state"].get(key))}
+        found = {key: state for key in group["params"] if (state := state_dict["state"].get(key))}
         if saved["place"][1] > 1 and not found and any(param.requires_grad for param in live["params"]):
-            raise checkpoint.refuse(
-                name, f"it is one rank's share, without layer {layer.name!r}; use full_state_dict()"
-            )
+            raise ValueError(f"it is one rank's share, without layer {layer.name!r}; use full_state_dict()")
         curvature = [state.pop(CURVATURE) for state in found.values() if CURVATURE in state]
         states |= found
         try:
@@ -115,9 +108,9 @@ def parsed(run: RunState, state_dict: dict[str, Any]) -> tuple[dict[str, Any], C
             curvatures[layer] = _read(layer, live["params"], curvature[0]) if curvature else (layer.roles, None, None)
         except ValueError as error:
             problem = f"for layer {layer.name!r}, {error}; match curv_shapes, skip_layers and what is frozen"
-            raise checkpoint.refuse(name, problem) from None
-    if saved["calls"] and (problem := checkpoint.difference(saved["sums"], CycleSums().saved(*run.summed), "sums")):
-        raise checkpoint.refuse(name, f"its partial sums are another model's: {problem}")
+            raise ValueError(problem) from None
+    if saved["calls"] and (problem := validation.difference(saved["sums"], CycleSums().saved(*run.summed), "sums")):
+        raise ValueError(f"its partial sums are another model's: {problem}")
     sums = CycleSums.read(saved["calls"], saved["sums"], *run.summed) if saved["calls"] else CycleSums()
 
     def commit() -> None:

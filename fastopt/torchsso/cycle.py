@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastopt.compat.tensors import add_each, add_each_, copy_each, divide_each
 from fastopt.core.declarations import working_dtype
-from fastopt.first_order.skipping import has_nonfinite
+from fastopt.first_order.clipping import has_nonfinite
 from fastopt.torchsso.layer import ModelLayer, by_index, filled
 
 

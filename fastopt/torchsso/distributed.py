@@ -1,9 +1,7 @@
 """DistributedSecondOrderOptimizer: each rank keeps the curvature of some layers, and updates those."""
 
-from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -13,8 +11,6 @@ from fastopt.core.docstrings import documented
 from fastopt.torchsso import checkpoint
 from fastopt.torchsso.optimizer import SecondOrderOptimizer
 from fastopt.torchsso.ranks import SeveralRanks
-
-_NOT_PASSED_ON = ("self", "process_group", "placement", "__class__")
 
 
 @documented
@@ -49,47 +45,14 @@ class DistributedSecondOrderOptimizer(SecondOrderOptimizer):
 
     _ranks: SeveralRanks
 
-    def __init__(
-        self,
-        model: nn.Module,
-        curv_type: str,
-        curv_shapes: Mapping[str, str] | None,
-        curv_kwargs: Mapping[str, Any] | None,
-        lr: float | Tensor = 0.01,
-        momentum: float = 0.0,
-        momentum_type: str = "preconditioned",
-        grad_ema_decay: float = 1.0,
-        grad_ema_type: str = "raw",
-        l2_reg: float = 0.0,
-        weight_decay: float = 0.0,
-        normalizing_weights: bool = False,
-        weight_scale: float | None = None,
-        acc_steps: int = 1,
-        non_reg_for_bn: bool = False,
-        bias_correction: bool = False,
-        lars: bool = False,
-        lars_type: str = "preconditioned",
-        update_inv: bool = True,
-        precondition_grad: bool = True,
-        *,
-        curvature_interval: int = 1,
-        inverse_interval: int = 1,
-        kl_clip: float | None = None,
-        skip_layers: Collection[str | type] = (),
-        scaler: torch.amp.GradScaler | None = None,
-        backend: str = "auto",
-        compensate: bool = True,
-        process_group: Any = None,
-        placement: str = "in_order",
-    ) -> None:
-        arguments = {name: value for name, value in locals().items() if name not in _NOT_PASSED_ON}
+    def __init__(self, *arguments: Any, process_group: Any = None, placement: str = "in_order", **options: Any) -> None:
         if not sharding.is_distributed():
             raise RuntimeError(
                 f"{self._name} needs a process group. Start the script with `torchrun --nproc-per-node N`, and call "
                 "torch.distributed.init_process_group() first. One process needs only SecondOrderOptimizer."
             )
         self._ranks = SeveralRanks(process_group, placement)
-        super().__init__(**arguments)
+        super().__init__(*arguments, **options)
 
     @property
     def local_param_groups(self) -> list[dict[str, Any]]:
@@ -147,11 +110,17 @@ class DistributedSecondOrderOptimizer(SecondOrderOptimizer):
     def _float32_weight(self, param: Tensor) -> Tensor:
         weight = super()._float32_weight(param)
         for owner, group in zip(self._ranks.owners(self._layers), self.param_groups):
-            if self._has_remainder(param) and id(param) in map(id, group["params"]):
+            if self._keeper.formats.slots_of_weight(param) and id(param) in map(id, group["params"]):
                 weight = weight.contiguous()
                 dist.broadcast(weight, group=self._ranks.handle.group, group_src=owner)
         return weight
 
-    def _check_ddp(self, wrappers: Iterable[Any]) -> None:
+    def _check_first_step(self) -> None:
+        super()._check_first_step()
+        advice = "Seed the ranks alike, or broadcast the weights. Models of their own each need a SecondOrderOptimizer."
+        trained = [param for param in self._params() if param.requires_grad]
+        sharding.DataParallelGroup(self._ranks.handle.group).check_same_weights(trained, advice)
+
+    def _check_ddp(self) -> None:
         """Averaging what DDP has averaged changes nothing."""
-        self._notices.of_uneven_inputs(wrappers)
+        self._notices.of_uneven_inputs(self._hooks.ddp_wrappers())

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from torch import Tensor, nn
 
 from fastopt.core import checks
-from fastopt.core.selection import skipped_modules, spellings, tied_parameters
+from fastopt.core.model import skipped_modules, spellings, tied_parameters
 from fastopt.curvature import eligibility
 from fastopt.curvature import layers as kinds
 from fastopt.torchsso.layer import ModelLayer

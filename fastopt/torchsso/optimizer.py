@@ -1,7 +1,7 @@
 """SecondOrderOptimizer: its settings, and the order of one call of `step`."""
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, cast
 
 import torch
@@ -12,14 +12,17 @@ from fastopt.compat.dynamo import never_compiled
 from fastopt.compat.matmul_precision import full_precision
 from fastopt.compat.optimizer import then
 from fastopt.core import checks
-from fastopt.core.declarations import Slot
-from fastopt.core.docstrings import documented
-from fastopt.core.forwarding import forwarded
-from fastopt.core.groups import Group
+from fastopt.core.checkpoint import Reading, StateDict
+from fastopt.core.declarations import Group, Slot
+from fastopt.core.docstrings import documented, documented_as
+from fastopt.core.formats import REMAINDER, Formats
+from fastopt.core.optimizer import Optimizer, forwarded, run_closure
+from fastopt.core.state import Member
 from fastopt.curvature import factorise
+from fastopt.curvature.hooks import Hooks, mark_complete, refuse_shards
 from fastopt.curvature.layers import is_batch_norm
-from fastopt.curvature.life_cycle import WithHooks
-from fastopt.first_order.weights import WithWeightAccess
+from fastopt.first_order import float32_weights
+from fastopt.first_order.base import FirstOrderOptimizer
 from fastopt.torchsso import checkpoint, config, gauss_newton
 from fastopt.torchsso.capture import Recorder
 from fastopt.torchsso.cycle import CycleSums
@@ -30,11 +33,12 @@ from fastopt.torchsso.ranks import OneProcess
 from fastopt.torchsso.refresh import CurvatureRefresh
 from fastopt.torchsso.update import ChainUpdate
 
+_SLOTS = (Slot("momentum_buffer"), Slot("grad_ema"))
 _UNREGULARISED = {"l2_reg": 0.0, "weight_decay": 0.0, "normalizing_weights": False}
 
 
 @documented
-class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, WithHooks, WithWeightAccess):
+class SecondOrderOptimizer(Optimizer):
     """Multiplies each layer's gradient by the inverse of its damped, running curvature. It replaces torchsso's class.
 
     The loss must be a mean over the batch. Each module with parameters becomes one group. For new work, use `KFAC`.
@@ -88,11 +92,12 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, WithHooks, WithWeightA
     """
 
     update_inv, precondition_grad = forwarded("_progress", "update_inv"), forwarded("_progress", "precondition_grad")
+    compensate = forwarded("_keeper", "formats", "compensate")
     _backends = ("auto", "triton", "reference")  # its time is that of its matrix products, so nothing is compiled
     _ranks = OneProcess()
-    _instead_of_shards = "Give each rank the whole model and use DistributedSecondOrderOptimizer"
-    _made_by_attaching = ("_preconditioner",)
-    _listener: Recorder
+    _needs_the_model = True
+    _made_by_attaching = ("_hooks", "_preconditioner")
+    _listener = forwarded("_hooks", "listener")
 
     def __init__(
         self,
@@ -122,8 +127,8 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, WithHooks, WithWeightA
         kl_clip: float | None = None,
         skip_layers: Collection[str | type] = (),
         scaler: torch.amp.GradScaler | None = None,
-        backend: str = "auto",
         compensate: bool = True,
+        **options: Any,
     ) -> None:
         checks.model(self._name, model)
         self.model, self.scaler = model, scaler
@@ -154,18 +159,21 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, WithHooks, WithWeightA
         groups = [
             {"params": params} | (unregularised if is_batch_norm(layer.module) else {}) for layer, params in found
         ]
-        super().__init__(groups, defaults, backend, compensate)
+        super().__init__(groups, defaults, Formats(compensate), model=model, **options)
         has_matrices = any(layer.shape and not layer.keeps_maxima for layer in self._layers)
         if has_matrices and (defaults["use_max_ema"] or defaults["use_sqrt_ema"]):
             self._notices.say("use_max_ema and use_sqrt_ema act on Diag only; Kron and full blocks ignore them.")
         self._attach()
 
     def _attach(self) -> None:
+        recorder = Recorder(self._layers, self.model, self.scaler, ordinary=self.curv_type == "Cov")
+        self._hooks, self._has_stepped = Hooks(self._name, self._model, recorder), False
         self._preconditioner = Preconditioner()
-        super()._attach()
+        self._schedule_capture()
 
-    def _new_listener(self) -> Recorder:
-        return Recorder(self._layers, self.model, self.scaler, ordinary=self.curv_type == "Cov")
+    @documented_as(Hooks.close)
+    def close(self) -> None:
+        self._hooks.close()
 
     def is_updated(self) -> bool:
         """Return whether the last cycle of `acc_steps` calls is complete, so that no gradient waits for an update.
@@ -192,6 +200,7 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, WithHooks, WithWeightA
             >>> model.weight.grad is None
             True
         """
+        self._hooks.forget_gradients()
         super().zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -207,7 +216,7 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, WithHooks, WithWeightA
         if len(self._layers) < len(self.param_groups):
             self._layers.append(ModelLayer(f"group {len(self._layers)}", None, []))
 
-    @then(WithHooks._mark_complete)
+    @then(mark_complete)
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Run the closure, and update the parameters on every `acc_steps`-th call. `.grad` then holds d.
 
@@ -228,17 +237,31 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, WithHooks, WithWeightA
             >>> optimizer.step(closure)
         """
         self._begin(closure is not None)
-        result = self._run_closure(closure)
+        result = run_closure(closure)
         self._finish(result, closure is not None)
         return result
+
+    @never_compiled
+    @documented_as(FirstOrderOptimizer.float32_state_dict)
+    def float32_state_dict(self, model: nn.Module) -> dict[str, Any]:
+        self._follow_replaced_parameters()
+        return float32_weights.state_dict(model, self._float32_weight)
+
+    def _float32_weight(self, param: Tensor) -> Tensor:
+        return float32_weights.exact(param, self.state.get(param, {}).get(REMAINDER.key))
+
+    @never_compiled
+    @documented_as(FirstOrderOptimizer.load_float32_state_dict)
+    def load_float32_state_dict(self, model: nn.Module, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
+        return float32_weights.load(model, state_dict, strict, self._remainders())
 
     # Checks
 
     def _config(self, group: Group) -> Any:
         return config.group_config(group, self._progress.updates + 1)
 
-    def _slots(self, param: Tensor, group: Group) -> Sequence[Slot]:
-        return (Slot("momentum_buffer"), Slot("grad_ema"))
+    def _member(self, param: Tensor, group: Group) -> Member:
+        return Member(param, group, (*_SLOTS, *self._keeper.formats.slots_of_weight(param)))
 
     def _check_attributes(self) -> None:
         for name in ("acc_steps", "curvature_interval", "inverse_interval"):
@@ -248,12 +271,18 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, WithHooks, WithWeightA
         if self.kl_clip is not None:
             checks.POSITIVE.check("kl_clip", self.kl_clip)
 
-    def _check_wrappers(self) -> None:
-        self._refuse_a_calling_scaler()
-        super()._check_wrappers()
+    def _refuse_shards(self) -> None:
+        refuse_shards(self._name, self.model, "Give each rank the whole model and use DistributedSecondOrderOptimizer")
 
-    def _check_ddp(self, wrappers: Iterable[Any]) -> None:
-        for wrapper in wrappers:
+    def _check_first_step(self) -> None:
+        """Wrappers may come after the optimizer is built."""
+        if grad_scaler.is_stepping():
+            raise self._scaler_step_error()
+        self._refuse_shards()
+        self._check_ddp()
+
+    def _check_ddp(self) -> None:
+        for wrapper in self._hooks.ddp_wrappers():
             if wrapper.process_group.size() > 1 and set(wrapper.parameters()).intersection(self._params()):
                 raise RuntimeError(
                     "Under DDP each rank would build its own curvature, and the ranks would drift apart. "
@@ -273,7 +302,12 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, WithHooks, WithWeightA
 
     @never_compiled
     def _begin(self, has_closure: bool) -> None:
-        self._check_can_step()
+        self._hooks.check_can_step()
+        if not self._has_stepped:
+            self._check_first_step()
+            self._has_stepped = True
+        self._refuse_capture(self.param_groups[0]["params"])
+        self._refuse_flat_buffers()
         self._check_attributes()
         self._follow_model()
         self._schedule_capture()
@@ -288,7 +322,7 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, WithHooks, WithWeightA
             if has_started_afresh:
                 self._progress.sums.statistics.pop(layer, None)
             if layer.running is not None and not any(map(self.state.get, group["params"])):
-                self._follow_swapped_parameters()
+                self._follow_replaced_parameters()
                 if not any(map(self.state.get, group["params"])):
                     layer.forget()
 
@@ -320,7 +354,8 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, WithHooks, WithWeightA
         if self.curv_type != "Cov" and not self._listener.passes_run:
             wanted = "get_closure_for_fisher(...)" if self.curv_type == "Fisher" else "a closure"
             raise RuntimeError(f"With curv_type={self.curv_type!r}, step() must be given {wanted}.")
-        self._check_passes()
+        self._check_ddp()  # which the closure's passes may have shown
+        self._model.warn_if_only_others_train(self._params(), self._notices)
         for param, grad in grads.items():
             checks.steppable(self._name, param, self._dtypes)
             checks.gradient(self._name, param, grad, self._dtypes)
@@ -344,7 +379,7 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, WithHooks, WithWeightA
             progress.sums = CycleSums()
         self._schedule_capture()
         for message in failed:
-            self._mark_complete()  # a warning that is raised as an error says so itself
+            mark_complete(self)  # a warning that is raised as an error says so itself
             self._notices.say(message)
 
     # One update
@@ -369,7 +404,7 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, WithHooks, WithWeightA
             update = ChainUpdate(owned, dict(zip(self._layers, configs)), sums, inverses, factor, self.kl_clip)
             with self._planned(update.operands) as plan:
                 update.try_kernels(plan, self.backend)
-                self._is_writing = True
+                self._hooks.is_writing = True
                 refresh.commit()
                 update.run(plan, self._preconditioner, functools.partial(ranks.total, grouped))
             self._progress.updates += 1
@@ -383,22 +418,26 @@ class SecondOrderOptimizer(grad_scaler.RefusesScalerStep, WithHooks, WithWeightA
     def _run(self) -> checkpoint.RunState:
         owned, rank_and_size = self._ranks.owned(self._layers), self._ranks.rank_and_size()
         return checkpoint.RunState(
-            self._name, self._layers, self.param_groups, owned, rank_and_size, self.acc_steps, self._progress
+            self._layers, self.param_groups, owned, rank_and_size, self.acc_steps, self._progress
         )
 
     def _stateful_groups(self) -> list[Group]:
         return [self.param_groups[index] for index in self._ranks.owned(self._layers)]
 
-    def _is_blank(self) -> bool:
-        return self._progress.updates == 0
-
-    def _own_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+    def _save_own(self, state_dict: StateDict) -> None:
         self._follow_model()
-        return checkpoint.extended(self._run(), state_dict)
+        checkpoint.extend(self._run(), state_dict)
 
-    def _load(self, state_dict: dict[str, Any]) -> None:
+    def _read_own(self, state_dict: StateDict) -> Reading:
         self._follow_model()
-        common, commit = checkpoint.parsed(self._run(), state_dict)
-        super()._load(common)
-        commit()
-        self._start_anew_after_loading()
+        common, take_on = checkpoint.parsed(self._run(), state_dict)
+
+        def commit() -> None:
+            take_on()
+            self._hooks.start_anew()
+            self._schedule_capture()
+
+        return Reading(common, commit)
+
+
+grad_scaler.refuse_the_question(SecondOrderOptimizer, SecondOrderOptimizer._scaler_step_error)

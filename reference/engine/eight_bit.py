@@ -7,7 +7,7 @@ A second moment's is the unsigned 255 · √v / s. Blocks with an element that i
 import torch
 from torch import Tensor
 
-from fastopt.core.blocks import BLOCK
+from fastopt.core.declarations import BLOCK
 from fastopt.core.formats import LARGEST_UNIT
 from fastopt.reference.engine.scalars import recorded_whole
 

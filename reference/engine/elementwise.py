@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastopt.core.batch import Batch, Row
-from fastopt.core.stages import OverShards, Stages
+from fastopt.first_order.declarations import OverShards, Stages
 from fastopt.reference.engine.norms import resume, squared_norm
 from fastopt.reference.engine.update import TensorUpdate, WorkingTensors, pieces_of
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fastopt.core.batch import Batch
 from fastopt.core.declarations import Algorithm, Scalar, scalar_dtype
-from fastopt.core.stages import OverAllTensors, Stages, Step
+from fastopt.first_order.declarations import OverAllTensors, Stages, Step
 from fastopt.reference.average import AVERAGE
 from fastopt.reference.engine import elementwise, matrices
 from fastopt.reference.engine.norms import squared_norm
@@ -28,9 +28,10 @@ def take_step(batch: Batch, algorithm: Algorithm, step: Step) -> Stages:
     updates = []
     for place, row in batch.rows(having="grad"):
         group = batch.groups[place]
+        if batch.signature.stochastic:
+            row["seed"] = row["seed"].data  # so that only a write from outside a step counts as a reset
         update = TensorUpdate(algorithm, batch, place, row, configs[group], counts[group], factor, skip)
         update.ema_decay = step.ema_decays[group] if AVERAGE in batch.slots else None
-        update.seed = batch.seeds[place] if batch.seeds else None
         update.first_index = batch.first_indices[place] if batch.needs_noise else 0
         update.restart_seed()
         updates.append(update)

@@ -15,7 +15,7 @@ from fastopt.compat.tensors import copy_each
 from fastopt.core import matrices
 from fastopt.core.batch import Batch
 from fastopt.core.declarations import working_dtype
-from fastopt.core.stages import Step
+from fastopt.first_order.declarations import Step
 from fastopt.reference.engine.norms import resume, squared_norm
 from fastopt.reference.engine.state import WorkingState
 from fastopt.reference.engine.update import TensorUpdate, WorkingTensors

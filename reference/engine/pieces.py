@@ -8,8 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fastopt.core.batch import Row
-from fastopt.core.blocks import BLOCK
-from fastopt.core.declarations import Slot
+from fastopt.core.declarations import BLOCK, Slot
 
 _ON_A_CPU, _ELSEWHERE = 1 << 17, 1 << 22  # elements; a GPU pays a launch for each operation on each piece
 

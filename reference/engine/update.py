@@ -30,12 +30,11 @@ class TensorUpdate:
     grad_factor: Scalar
     skip: Tensor | bool
     ema_decay: float | None = None
-    seed: Tensor | None = None  # of a stochastic weight
     first_index: int = 0  # of the shard in the whole tensor
 
     def restart_seed(self) -> None:
         """Move the seed on at step 1, so that a count that was reset in place draws new bits."""
-        if (seed := self.seed) is not None:
+        if (seed := self.row.get("seed")) is not None:
             count = self.row["step"] + 1 if "step" in self.row else self.group_count
             moved = cond(count == 1, lambda: (seed + SEED_STRIDE) & LARGEST_SEED, lambda: seed)
             seed.copy_(cond(self.skip, lambda: seed, lambda: moved))
@@ -83,8 +82,7 @@ class WorkingTensors:
             if slot.kind == "counter":
                 setattr(state, slot.key, number(row[slot.key].add_(1).to(scalar_dtype(batch.device))))
         if batch.needs_noise:
-            seed = 0 if update.seed is None else update.seed
-            state.noise = Noise(state.step, seed, first + update.first_index, like=row["weight"])
+            state.noise = Noise(state.step, row.get("seed", 0), first + update.first_index, like=row["weight"])
         return state
 
 

@@ -19,7 +19,7 @@ def optimizer_of(equations, params, backend, slots=(), **settings):
     class Custom(FirstOrderOptimizer):
         _algorithm = Algorithm("custom", Config, (STEP, Slot("moment"), *slots), equations, elementwise=True)
 
-    return Custom(params, {"lr": 0.1, "share": 0.25, "period": 2, "flag": True} | settings, backend, True, False)
+    return Custom(params, {"lr": 0.1, "share": 0.25, "period": 2, "flag": True} | settings, backend=backend)
 
 
 def random_tensor(shape, seed, dtype=torch.float32):

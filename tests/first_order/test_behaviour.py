@@ -139,17 +139,18 @@ def test_either_backend_loads_the_others_checkpoint(cls, order):
 
 
 @each(ALGORITHMS)
-def test_loading_writes_into_the_tensors_that_a_graph_would_hold(cls, backend):
+def test_a_load_leaves_earlier_checkpoints_alone_and_writes_a_tensor_rate_in_place(cls, backend):
     params, lr = parameters(), torch.tensor(0.1, device=DEVICE)
     optimizer = cls(params, lr=lr, backend=backend)
     fresh = snapshot(optimizer)[1]
     train(optimizer, params, 2)
     lr.fill_(0.5)
-    held = {"state": dict(optimizer.state[params[0]]), "group": dict(optimizer.param_groups[0])}
+    expected = copy.deepcopy(earlier := optimizer.state_dict())
     optimizer.load_state_dict(fresh | {"state": {}})
-    assert all(tensor is held["state"][key] for key, tensor in optimizer.state[params[0]].items())
-    assert all(v is held["group"][k] for k, v in optimizer.param_groups[0].items() if torch.is_tensor(v))
+    assert optimizer.param_groups[0]["lr"] is lr
     assert_same(optimizer.state_dict(), fresh)
+    train(optimizer, params, 1)
+    assert_same(earlier, expected)
 
 
 @each(FIRST_ORDER)
@@ -345,12 +346,14 @@ def test_a_checkpoint_follows_a_cast_or_a_resize_before_the_first_step(cls):
 
 @each(ALGORITHMS)
 def test_loading_makes_no_second_copy_and_may_swap_live_states(cls):
-    params = parameters([(1000,)] * 2)
+    params = parameters([(1000,)] * 20)
     optimizer = cls(params)
     train(optimizer, params, 1)
-    expected, live = copy.deepcopy(optimizer.state_dict()), optimizer.state_dict()
-    assert peak_bytes(lambda: optimizer.load_state_dict(expected)) < params[0].nbytes
-    optimizer.load_state_dict(live | {"state": {0: live["state"][1], 1: live["state"][0]}})
+    expected = copy.deepcopy(optimizer.state_dict())
+    one_copy = peak_bytes(lambda: optimizer.load_state_dict(expected))
+    assert peak_bytes(lambda: [optimizer.load_state_dict(expected) for _ in range(2)]) < 1.1 * one_copy
+    live = optimizer.state_dict()
+    optimizer.load_state_dict(live | {"state": live["state"] | {0: live["state"][1], 1: live["state"][0]}})
     assert_same(optimizer.state[params[1]], expected["state"][0])
 
 

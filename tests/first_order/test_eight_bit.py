@@ -216,9 +216,9 @@ def test_no_step_or_load_makes_a_float32_copy(cls, shape):
     give_gradients(params, 0)
     plain, optimizer = cls(params), cls(params, moments="8bit")
     plain.step()
-    first = peak_bytes(optimizer.step) - sum(value.nbytes for value in optimizer.state[params[0]].values())
-    assert max(first, peak_bytes(optimizer.step)) < 3 * params[0].numel()
-    assert peak_bytes(lambda: optimizer.load_state_dict(plain.state_dict())) < 3 * params[0].numel()
+    first, state = peak_bytes(optimizer.step), sum(value.nbytes for value in optimizer.state[params[0]].values())
+    assert max(first - state, peak_bytes(optimizer.step)) < 3 * params[0].numel()
+    assert peak_bytes(lambda: optimizer.load_state_dict(plain.state_dict())) - state < 3 * params[0].numel()
 
 
 @each(WITH_8_BITS)

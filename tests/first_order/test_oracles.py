@@ -1,12 +1,12 @@
 """Results against the implementations that are replaced."""
 
+import inspect
 import itertools
 
 import pytest
 import torch
 
 import fastopt
-from tests.released.runs import signature_of
 from tests.support import (
     DEVICE,
     assert_close,
@@ -124,6 +124,10 @@ def test_pytorchs_own_errors(name):
             continue
         with pytest.raises(case.error_type, match=case.error_regex):
             getattr(fastopt, name)(parameters() if given.params is None else given.params, **given.kwargs)
+
+
+def signature_of(cls):
+    return [(each.name, each.kind.name, repr(each.default)) for each in inspect.signature(cls).parameters.values()]
 
 
 @FROM_PYTORCH

@@ -5,6 +5,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+from torch.utils._pytree import tree_map_only
 
 import fastopt
 from tests.support import (
@@ -128,20 +129,19 @@ def stochastic_run(cls, start="stochastic"):
     return model, optimizer
 
 
-@pytest.mark.parametrize("way", ["a file", "get_state_dict", "distributed files", "a copy", "a swap"])
+@pytest.mark.parametrize("way", ["a file", "get_state_dict", "distributed files", "a copy", "a swap", "a cast"])
 @pytest.mark.parametrize("start", ["stochastic", True], ids=["from the start", "from the save on"])
 @each([fastopt.AdamW, fastopt.Lamb])
 def test_the_seeds_go_wherever_the_state_does(cls, way, start, tmp_path):
     (model, optimizer), (expected, unbroken) = stochastic_run(cls, start), stochastic_run(cls, start)
     saved, fresh = through_disk(optimizer.state_dict()), cls(model, compensate="stochastic")
-    assert_same(
-        {key: value.float() for key, value in saved["state"][0].items()}, through_disk(optimizer.state[model[0]])
-    )
     if way == "a copy":
         model, fresh = copy.deepcopy((model, optimizer))
     elif way == "a swap":
         optimizer.param_groups[0]["params"] = model = clones(model)
         fresh = optimizer
+    elif way == "a cast":
+        fresh.load_state_dict(tree_map_only(torch.Tensor, lambda t: t.float() if t.is_floating_point() else t, saved))
     elif way == "a file":
         fresh.load_state_dict(saved)
     elif way == "distributed files":
@@ -161,4 +161,5 @@ def test_the_seeds_do_not_depend_on_the_loss_scale_or_a_skipped_step(backend):
     for step, overflows in ((5, 1.0), (0, 0.0), (1, 0.0)):
         optimizer.grad_scale, optimizer.found_inf = torch.tensor([64.0, overflows], device=DEVICE)
         train(optimizer, ours, 1, step, scale=64)
+        assert bool(optimizer.state[ours[0]]["seed"]) != overflows
     assert_same(ours, train(plain, theirs, 2))

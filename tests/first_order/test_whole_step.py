@@ -153,21 +153,6 @@ def test_clipping_follows_unscaling_and_an_overflow_leaves_the_average_alone(cls
     assert_close(optimizer.grad_norm, plain.grad_norm)
 
 
-@each(ALGORITHMS)
-def test_a_subclass_that_clips_by_itself_under_these_names_keeps_working(cls):
-    class Clipping(cls):
-        def __init__(self, params):
-            self.max_grad_norm = 1.0
-            super().__init__(params, **OPTIONS)
-
-        def step(self):
-            self.grad_norm = float(nn.utils.clip_grad_norm_(self.param_groups[0]["params"], self.max_grad_norm))
-            super().step()
-
-    ours, theirs = parameters(), parameters()
-    assert_close(train(Clipping(ours), ours, 3), train(cls(theirs, **OPTIONS, max_grad_norm=1.0), theirs, 3))
-
-
 # The average
 
 

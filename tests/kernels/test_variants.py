@@ -3,8 +3,8 @@ import re
 
 import pytest
 
+from tests.docs.worked_example import passes_with_lion
 from tests.support import ROOT, run_python
-from tests.worked_example import passes_with_lion
 
 pytest.importorskip("triton")
 OLDEST_TRITON = os.environ.get("OLDEST_TRITON")  # a folder, into which `make simulate` installs it

@@ -30,9 +30,9 @@ def rolled(weight, grad, state, c):
 class Rolled(FirstOrderOptimizer):
     _algorithm = Algorithm("rolled", Config, (STEP, Slot("total", moment=1)), rolled)
 
-    def __init__(self, params, axis="rows", backend="auto", compensate=True):
+    def __init__(self, params, axis="rows", backend="auto", **options):
         super().__init__(
-            params, {"lr": 0.5, "shift": 2, "axis": axis, "weights": (0, 3, 0)}, backend, compensate, False
+            params, {"lr": 0.5, "shift": 2, "axis": axis, "weights": (0, 3, 0)}, backend=backend, **options
         )
 
 

@@ -50,7 +50,7 @@ class Run:
 
     def __init__(self, cls, model, **options):
         self.model, params = model, list(model.parameters())
-        self.method = build(cls, params[:-1], NAMES, steps=False, **options)
+        self.method = build(cls, params[:-1], NAMES, steps=False, model=model, **options)
         self.optimizers = [torch.optim.SGD(own, lr=0.05) for own in (params[:1], params[1:])]
 
     def fit(self, steps, backward=a_batch_a_task):

@@ -321,7 +321,7 @@ def test_bad_losses_are_refused_before_anything_changes(cls):
 
 @pytest.mark.parametrize(
     ("cls", "name", "value"),
-    [(fastopt.MetaBalance, "relax_factor", 1.0), (fastopt.MetaBalance, "beta", math.nan), (fastopt.PCGrad, "beta", 2),
+    [(fastopt.MetaBalance, "relax_factor", 1.0), (fastopt.MetaBalance, "beta", math.nan), (fastopt.GradVac, "beta", 2),
      (fastopt.GradVac, "reduction", "max"), (fastopt.GradVac, "group_by", "layer"), (fastopt.GradVac, "seed", 0.5),
      (fastopt.GradVac, "target_update", "never"), (fastopt.GradVac, "num_tasks", 65),
      (fastopt.MetaBalance, "num_tasks", 0)],

@@ -65,7 +65,7 @@ def test_two_tasks_match_torchjd(name, backend):
     aggregation = pytest.importorskip("torchjd.aggregation")
     oracle = aggregation.GradVac(beta=0.3, eps=0.0) if name == "GradVac" else aggregation.PCGrad()
     params = parameters([(6,)])
-    method = getattr(fastopt, name)(sgd(params), 2, beta=0.3, backend=backend)
+    method = getattr(fastopt, name)(sgd(params), 2, backend=backend, **{"beta": 0.3} if name == "GradVac" else {})
     for _ in range(10):
         jacobian = randn(2, 6) + 0.7 * randn(6)
         assert_relatively_close(merged(method, params, jacobian[:, None])[0], oracle(jacobian.double()))

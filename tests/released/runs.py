@@ -6,7 +6,6 @@ To record a release, put its checkout first on the path:
 """
 
 import copy
-import inspect
 import sys
 import tempfile
 from pathlib import Path
@@ -136,26 +135,6 @@ def _record_on_a_rank(rank, folder):
     dist.destroy_process_group()
 
 
-def signature_of(function):
-    """Each parameter's name, kind and default."""
-    return [(p.name, p.kind.name, repr(p.default)) for p in inspect.signature(function).parameters.values()]
-
-
-def _signatures():
-    """Of the public functions, the classes, and the methods that fastopt defines on them."""
-    found = {}
-    for name in fastopt.__all__:
-        found[name] = signature_of(exported := getattr(fastopt, name))
-        for method, function in inspect.getmembers(exported, inspect.isfunction):
-            if not method.startswith("_") and function.__module__.startswith("fastopt"):
-                found[f"{name}.{method}"] = signature_of(function)
-    return found
-
-
-def attributes_of(optimizer):
-    return [name for name in dir(optimizer) if not name.startswith("_") and not hasattr(torch.optim.Optimizer, name)]
-
-
 def main(path):
     names = [name for name in ARGUMENTS if not name.startswith("Distributed")]
     with tempfile.TemporaryDirectory() as folder:
@@ -165,8 +144,6 @@ def main(path):
     release = {
         "runs": [record(name, dtype, options) for classes, dtype, options in formats for name in classes],
         "runs_on_ranks": on_ranks,
-        "signatures": _signatures(),
-        "attributes": {name: attributes_of(new_optimizer(name, new_model("float32"))) for name in names},
     }
     torch.save(release, path)
     print(f"Recorded {Path(fastopt.__file__).parent} in {path}")

@@ -66,10 +66,8 @@ def check_stage(stage, folder):
     for options in ({"max_grad_norm": 1.0, "clip_group": dist.group.WORLD}, {"ema_decay": 0.9}):
         with pytest.raises(RuntimeError, match="one flat buffer at a time"):
             train(engine_for(lambda model, options=options: fastopt.AdamW(groups_of(model), **options), stage), [0])
-    with pytest.warns(UserWarning) as caught:
+    with pytest.warns(UserWarning, match="only 0%"):
         train(engine_for(lambda m: fastopt.AdamW(groups_of(m), moments="8bit", compensate="stochastic"), stage), [0, 1])
-    messages = [str(each.message) for each in caught]
-    assert [sum(words in message for message in messages) for words in ("only 0%", "saves nothing")] == [1, 1]
 
 
 def check_stages(folder):

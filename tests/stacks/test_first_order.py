@@ -234,7 +234,7 @@ def check_orders():
     assert_close(fit(model, fastopt.Lamb(own_order(model), **OPTIONS), range(3)), expected, 2e-6)
     for model in (sharded(twins(), []), DistributedDataParallel(twins())):
         with pytest.raises(RuntimeError, match="in different orders"):
-            fastopt.MetaBalance(own_order(model)).step([loss_of(model, joined(0))])
+            fastopt.MetaBalance(own_order(model), model=model).step([loss_of(model, joined(0))])
 
 
 def test_ranks_that_list_their_parameters_in_different_orders_are_right_or_refused(ranks):

@@ -61,7 +61,7 @@ def check_the_manuals_offloading():
             each_optimizer.zero_grad()
             (100 * each_model(rows)).square().mean().backward()
             each_optimizer.step()
-    assert {batch.backend for batch in optimizer._plan.batches} == {backends.COMPILED}
+    assert {batch.backend for batch in optimizer._planner.plan.batches} == {backends.COMPILED}
     assert_close(optimizer.grad_norm.cuda(), reference.grad_norm, 1e-3)
     for shard, param in zip(model.parameters(), single.parameters()):
         assert (shard.to_local() != param.cpu().chunk(2)[dist.get_rank()]).float().mean() < 0.01
@@ -79,6 +79,8 @@ def check_first_order(backend):
     test_muon.check_offloaded_shards()
     check_the_manuals_offloading()
     test_whole_checkpoints.check_fsdp2([(fastopt.AdamW, {})])
+    test_whole_checkpoints.check_ddp()
+    test_whole_checkpoints.check_remainders_under_ddp()
 
 
 def check_multi_task(backend):

@@ -13,9 +13,9 @@ from tests.support import randn
 COMMUNICATING = [fastopt.MetaBalance, fastopt.GradVac, fastopt.KFAC, fastopt.DistributedSecondOrderOptimizer]
 
 
-def times_warned(cls, steps=2, throws=False, **settings):
+def times_warned(cls, steps=2, throws=False, is_wrapped_later=False, **settings):
     model = DistributedDataParallel(tiny_model())
-    optimizer = build(cls, model, **settings)
+    optimizer = build(cls, model.module if is_wrapped_later else model, **settings)
     with warnings.catch_warnings(record=True) as caught, Join([model], throw_on_early_termination=throws):
         warnings.simplefilter("always")
         for _ in range(steps):
@@ -29,6 +29,12 @@ def times_warned(cls, steps=2, throws=False, **settings):
 def check_join():
     assert times_warned(fastopt.Lamb, throws=True, clip_group=dist.group.WORLD) == 0
     assert times_warned(fastopt.Lamb, clip_group=dist.group.WORLD) == 1
+    for cls, settings in {
+        fastopt.Muon: {"process_group": dist.group.WORLD},
+        fastopt.GradVac: {},
+        fastopt.KFAC: {},
+    }.items():
+        assert times_warned(cls, is_wrapped_later=True, **settings) == 1, cls
     for cls in COMMUNICATING:
         assert [times_warned(cls, throws=throws) for throws in (False, True)] == [1, 0], cls
     assert times_warned(fastopt.Lamb, steps=1 + dist.get_rank()) == 0

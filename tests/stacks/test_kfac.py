@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from bench.counts import count
 from fastopt.curvature import factorise
-from tests.kfac.support import build, fit, loss_of, mlp, rows
+from tests.matrix.kfac.support import build, fit, loss_of, mlp, rows
 from tests.stacks.support import assert_same_on_all_ranks, own, sharded
 from tests.support import DEVICE, assert_close
 
@@ -91,7 +91,7 @@ def check_cost():
             optimizer.zero_grad()
             backward_on(own)(optimizer.model, step)
             costs.append(len(count(optimizer.step).collectives))
-    assert costs == [2, 0, 1, 1]
+    assert costs == [3, 0, 1, 1]  # the first also compares the weights
     # The factors' sides are five 3s and four 2s.
     assert sum(len(each.matrix) ** 3 for each in invert.call_args.args[0]) == [81, 86][dist.get_rank()]
 

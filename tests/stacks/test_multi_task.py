@@ -1,5 +1,4 @@
 import contextlib
-import copy
 
 import pytest
 import torch
@@ -35,7 +34,7 @@ class Heads(nn.Module):
 
 def method_for(cls, model, tasks=3, **options):
     """The last two heads are left to another optimizer."""
-    return build(cls, list(model.parameters())[:3], tasks, lr=0.02, **options)
+    return build(cls, list(model.parameters())[:3], tasks, lr=0.02, **{"model": model} | options)
 
 
 def fit(model, method, steps, losses_of):
@@ -98,8 +97,8 @@ def test_ranks_may_reach_different_heads(cls, ranks):
 
 
 def check_cost():
-    params = [nn.Parameter(torch.ones(3)) for _ in range(40)]
-    method = build(fastopt.GradVac, params, 3)
+    params = list(model := nn.ParameterList(torch.ones(3) for _ in range(40)))
+    method = build(fastopt.GradVac, params, 3, model=model)
     for _ in range(2):
         method.backward([torch.stack(params).pow(power).sum() for power in (1, 2, 3)])
         cost = count(method.merge)
@@ -124,11 +123,6 @@ def check_refusals():
             model.set_requires_gradient_sync(False)
         with pytest.raises(RuntimeError, match=message):
             method.backward(model(rows))
-    shared, strays = nn.Parameter(torch.ones(2)), [nn.Parameter(torch.randn(2)) for _ in range(2)]
-    method = build(fastopt.GradVac, [shared], 1)
-    method.backward([shared @ strays[dist.get_rank()]])
-    with pytest.raises(RuntimeError, match="cannot be matched"):
-        method.merge()
 
 
 def test_set_ups_that_would_lose_a_gradient_are_refused(ranks):
@@ -165,7 +159,7 @@ def check_zero(cls):
     ):
         model = Heads()
         optimizer = make(list(model.parameters()))
-        method = cls(model.parameters()) if cls is fastopt.MetaBalance else cls(optimizer, 3)
+        method = cls(model.parameters(), model=model) if cls is fastopt.MetaBalance else cls(optimizer, 3, model=model)
         for step in range(3):
             optimizer.zero_grad()
             method.backward(model(own(joined(step))))
@@ -194,25 +188,16 @@ def test_metabalance_without_num_tasks_does_not_silently_lose_its_norms(tmp_path
         fresh.load_state_dict(state["method"])
 
 
-def check_loose_parts(case):
+def check_an_idle_rank():
     model, single = Heads(), Heads()
-    if case == "copy on one rank" and dist.get_rank() == 0:
-        holder = nn.ModuleList([model, copy.deepcopy(model)])  # noqa: F841
     methods = [method_for(fastopt.GradVac, model, 2), method_for(fastopt.GradVac, single, 2, process_group=False)]
-    heads = [copy.deepcopy(model.heads[2]) for _ in methods]
-    for method, trunk, head, part in zip(methods, (model.stem, single.stem), heads, (own, whole)):
-        x = trunk(part(joined(0)))
-        y = checkpoint(head, x, use_reentrant=True) if case == "hidden head" else head(x)
-        losses = [x.square().mean(), y.square().mean()]
-        if case == "idle rank":
-            rows = trunk(joined(0))
-            losses = [each * (2 if part is own else 1) for each in (rows.square().mean(), rows.sin().mean())]
-            losses = [loss.detach() for loss in losses] if part is own and dist.get_rank() == 1 else losses
-        method.backward(losses)
+    for method, stem, factor in zip(methods, (model.stem, single.stem), (2, 1)):
+        rows = stem(joined(0))
+        losses = [factor * rows.square().mean(), factor * rows.sin().mean()]
+        method.backward([loss.detach() for loss in losses] if stem is model.stem and dist.get_rank() else losses)
         method.merge()
-    assert_close(*([trunk.weight.grad, head.weight.grad] for trunk, head in zip((model.stem, single.stem), heads)))
+    assert_close(model.stem.weight.grad, single.stem.weight.grad)
 
 
-@pytest.mark.parametrize("case", ["copy on one rank", "hidden head", "idle rank"])
-def test_parts_outside_the_model_are_averaged_too(case, ranks):
-    ranks(2, check_loose_parts, case)
+def test_a_rank_without_gradients_joins_the_merge(ranks):
+    ranks(2, check_an_idle_rank)

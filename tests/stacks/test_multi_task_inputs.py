@@ -61,9 +61,9 @@ def test_a_task_is_absent_only_if_no_rank_has_it(stack, ranks):
 
 
 def check_tables():
-    """A table that only one rank reaches, one that is dense on one rank, and one outside any module."""
+    """A table that only one rank reaches, one that is dense on one rank, and one that only the optimizer has."""
     rank, model = dist.get_rank(), nn.ParameterList(torch.zeros(4, 1) for _ in range(3))
-    outside, method = nn.Parameter(torch.zeros(4, 1)), fastopt.PCGrad([model[0]], 1, model=model)
+    method = fastopt.PCGrad([model[0], outside := nn.Parameter(torch.zeros(4, 1))], 1, model=model)
     rows = functools.partial(F.embedding, torch.tensor([[1, 1, 3], [3]][rank]), sparse=True)
     parts = [rows(outside), rows(model[1]) if rank else model[1], *([rows(model[0]), rows(model[2])] if rank else [])]
     method.backward([2 * sum(part.sum() for part in parts)])
@@ -76,7 +76,7 @@ def check_tables():
 def check_random_weighting():
     for stack in ("ddp", "fsdp"):
         model = model_in(stack)
-        method = fastopt.GradientSurgery(model.parameters(), NAMES, lambda gram: torch.rand(len(gram)))
+        method = fastopt.GradientSurgery(model.parameters(), NAMES, lambda gram: torch.rand(len(gram)), model=model)
         torch.manual_seed(dist.get_rank())
         a_batch_a_task(method, model, 0)
         method.merge()
@@ -88,15 +88,15 @@ def check_hooks_under_fsdp():
     params = list(sharded(model, []).parameters())
     for index, param in enumerate(params):
         param.register_post_accumulate_grad_hook(lambda _, index=index: seen.append(index))
-    method = fastopt.UPGrad(params[:1], 2)
+    method = fastopt.UPGrad(params[:1], 2, model=model)
     method.backward(list(model(torch.ones(2))))
     method.merge()
     assert sorted(seen) == [0, 1]
 
 
 def check_refusals():
-    (param,) = nn.ParameterList([torch.ones(2)])
-    balance = fastopt.MetaBalance([param])
+    (param,) = holder = nn.ParameterList([torch.ones(2)])
+    balance = fastopt.MetaBalance([param], model=holder)
     with pytest.raises(RuntimeError, match="same num_tasks on all ranks"):
         balance.step({NAMES[dist.get_rank()]: param.sum()})
 
@@ -105,7 +105,7 @@ def check_refusals():
             return [head(x).sum() for head in self]
 
     model = sharded(Heads(nn.Linear(2, 2), nn.Linear(2, 2)), [])
-    method = fastopt.UPGrad(model.parameters(), 2)
+    method = fastopt.UPGrad(model.parameters(), 2, model=model)
     with pytest.raises(RuntimeError, match="same tasks in each call"):
         method.backward({dist.get_rank(): model(torch.ones(2))[dist.get_rank()]})
 

@@ -151,7 +151,7 @@ def test_replicas_share_the_matrices_out_whatever_order_they_list_them_in(backen
 
 def check_join():
     model = DistributedDataParallel(nn.Linear(4, 4))
-    optimizer = fastopt.Muon(model.parameters(), process_group=dist.group.WORLD)
+    optimizer = fastopt.Muon(model.parameters(), process_group=dist.group.WORLD, model=model)
     with Join([model]), pytest.warns(UserWarning, match="Join"):
         model(randn(2, 4)).sum().backward()
         optimizer.step()

@@ -76,8 +76,8 @@ def check_collectives():
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(20)))
     optimizer = distributed(model, acc_steps=2, inverse_interval=2)
     costs = [count(lambda: run(optimizer, [0])) for _ in range(4)]
-    assert [len(cost.collectives) for cost in costs] == [0, 2, 0, 2]
-    assert [cost.reads for cost in costs] == [0, 1, 0, 0]
+    assert [len(cost.collectives) for cost in costs] == [1, 2, 0, 2]  # the first compares the weights
+    assert [cost.reads for cost in costs[1:]] == [1, 0, 0]
 
 
 def test_an_update_is_two_collectives(ranks):
@@ -136,8 +136,9 @@ def test_balanced_placement_gives_the_same_updates_and_resumes(size, ranks):
 
 def test_the_distributed_class_shows_the_same_signature():
     classes = (fastopt.SecondOrderOptimizer, fastopt.DistributedSecondOrderOptimizer)
-    one, several = (list(inspect.signature(cls).parameters.values()) for cls in classes)
-    assert several[:-2] == one
+    one, several = (dict(inspect.signature(cls).parameters) for cls in classes)
+    del several["process_group"], several["placement"]
+    assert list(several.values()) == list(one.values())
 
 
 def resumable(cls=fastopt.DistributedSecondOrderOptimizer):

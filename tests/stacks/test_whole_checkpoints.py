@@ -91,9 +91,38 @@ def test_ddp_resumes_exactly_from_rank_0s_file(ranks):
     ranks(2, check_ddp)
 
 
+def check_remainders_under_ddp():
+    optimizer = build(fastopt.AdamW, model := DistributedDataParallel(tiny_model(torch.bfloat16)))
+    steps(model, optimizer, range(2), 3)
+    plain, for_tools = optimizer.state_dict()["state"], get_state_dict(model, optimizer)[1]["state"]
+    assert_same(list(plain.values()), list(for_tools.values()))
+    assert_same(plain[0]["remainder"], optimizer.state[model.module[0].weight]["remainder"].float().cpu())
+
+
+def test_on_several_ranks_a_remainder_is_float32_in_host_memory_whoever_asks(ranks):
+    ranks(2, check_remainders_under_ddp)
+
+
+def check_a_lenient_load(folder):
+    model = support.sharded(tiny_model(inputs=1024), [])
+    source, receiver = (build(fastopt.AdamW, model, moments=moments) for moments in ("8bit", "float32"))
+    source.step(lambda: model(torch.ones(2, 1024)).sum().backward())
+    dcp.save(get_state_dict(model, source)[1], checkpoint_id=folder)
+    state = get_state_dict(model, receiver)[1]
+    dcp.load(state, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    with pytest.raises(ValueError, match="never filled in"):
+        set_optimizer_state_dict(model, receiver, state)
+
+
+def test_a_lenient_load_of_shards_without_their_moments_is_refused(ranks, tmp_path):
+    ranks(2, check_a_lenient_load, tmp_path)
+
+
 def load_from_one_process(path):
     model = support.sharded(tiny_model(torch.bfloat16), [])
     optimizer, (weights, state) = build(fastopt.AdamW, model), torch.load(path)
+    for own in state["state"].values():  # as the manual says, since PyTorch cannot scatter int16
+        own["remainder"] = own["remainder"].float()
     set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state, options=WHOLE)
     assert_same(get_state_dict(model, optimizer, options=WHOLE)[1]["state"], state["state"])
 

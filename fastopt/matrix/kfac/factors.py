@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastopt.core import checkpoint
+from fastopt.core import validation
 from fastopt.curvature.signals import mirror
 from fastopt.matrix.kfac.layers import Factor, Layer
 from fastopt.reference.kfac import Inverses
@@ -44,7 +44,7 @@ def are_in(layer: Layer, state: Mapping[str, Any]) -> bool:
 
 def validation_error(layer: Layer, state: Mapping[str, Any]) -> str | None:
     model = {key: torch.empty(f.size, f.size, dtype=layer.dtype, device="meta") for f, key in _keys(layer)}
-    return checkpoint.difference(state, model | {READY: False}, "state")
+    return validation.difference(state, model | {READY: False}, "state")
 
 
 def bytes_of(layer: Layer) -> int:

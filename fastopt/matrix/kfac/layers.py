@@ -10,7 +10,7 @@ from torch.nn.utils import parametrize
 
 from fastopt.compat.modules import own_weight
 from fastopt.core.declarations import working_dtype
-from fastopt.core.selection import skipped_modules, tied_parameters
+from fastopt.core.model import skipped_modules, tied_parameters
 from fastopt.curvature import eligibility
 from fastopt.curvature import layers as kinds
 from fastopt.matrix.routing import named_output_layers

@@ -1,6 +1,6 @@
 """KFAC: its settings, and the order of a step."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -12,15 +12,15 @@ from fastopt.compat.grad_scaler import scale_and_overflow
 from fastopt.compat.matmul_precision import full_precision
 from fastopt.compat.modules import own_weight
 from fastopt.compat.optimizer import then
-from fastopt.core import checkpoint, checks
-from fastopt.core.declarations import Algorithm, Slot
-from fastopt.core.docstrings import documented
-from fastopt.core.groups import Group
-from fastopt.core.places import first_places
-from fastopt.core.selection import listed_layers
+from fastopt.core import checks, validation
+from fastopt.core.checkpoint import Reading, StateDict
+from fastopt.core.declarations import Algorithm, Group
+from fastopt.core.docstrings import documented, documented_as
+from fastopt.core.model import first_places, listed_layers
+from fastopt.core.optimizer import forwarded
 from fastopt.curvature import factorise
-from fastopt.curvature.life_cycle import WithHooks
-from fastopt.first_order import skipping
+from fastopt.curvature.hooks import Hooks, mark_complete, refuse_shards
+from fastopt.first_order import clipping
 from fastopt.first_order.base import FirstOrderOptimizer
 from fastopt.matrix import summary_table
 from fastopt.matrix.kfac import checkpoint as kfac_checkpoint
@@ -47,7 +47,7 @@ class _HostState(NamedTuple):
 
 
 @documented
-class KFAC(WithHooks, FirstOrderOptimizer):
+class KFAC(FirstOrderOptimizer):
     """AdamW whose linear layers and convolutions step in K-FAC's direction, and so need fewer steps.
 
     K-FAC gives a weight's direction and AdamW the length of its step. With `orthogonalize`, the weight takes Muon's
@@ -90,9 +90,9 @@ class KFAC(WithHooks, FirstOrderOptimizer):
     _algorithm, _other_algorithms = GRAFTED_KFAC, (ORTHOGONAL_KFAC, ADAMW)
     _other_keys = ("damping", "factor_decay")
     _dtypes = checks.FLOATS_AND_COMPLEX
-    _instead_of_shards = "Use DDP, or fastopt.Muon or fastopt.AdamW under FSDP2"
-    _made_by_attaching = ("_layers", "_modules", "_outline", "_preconditioned", "_watchdog", "_has_been_loaded")
-    _listener: Capture
+    _needs_the_model = True
+    _made_by_attaching = ("_hooks", "_layers", "_modules", "_outline", "_preconditioned", "_watchdog")
+    _listener = forwarded("_hooks", "listener")
 
     def __init__(
         self,
@@ -111,14 +111,7 @@ class KFAC(WithHooks, FirstOrderOptimizer):
         skip_layers: Collection[str | type] = (),
         orthogonalize: bool = False,
         process_group: Any = None,
-        max_grad_norm: float | None = None,
-        skip_nonfinite: bool = False,
-        clip_group: Any = None,
-        ema_decay: float | None = None,
-        backend: str = "auto",
-        compensate: bool | str = True,
-        fused_amp: bool = False,
-        moments: str = "float32",
+        **options: Any,
     ) -> None:
         checks.model(self._name, model)
         self.model, self._clock, self._ranks = model, Clock(), Ranks(process_group)
@@ -130,11 +123,10 @@ class KFAC(WithHooks, FirstOrderOptimizer):
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         defaults |= {"damping": damping, "factor_decay": factor_decay}
         params = model.parameters() if params is None else params
-        clipping = {"max_grad_norm": max_grad_norm, "skip_nonfinite": skip_nonfinite, "clip_group": clip_group}
-        super().__init__(params, defaults, backend, compensate, fused_amp, moments, ema_decay=ema_decay, **clipping)
+        super().__init__(params, defaults, model=model, **options)
         self._attach()
 
-    @then(WithHooks._mark_complete)
+    @then(mark_complete)
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, and the curvature if that is due. `.grad` is left as it is.
 
@@ -147,6 +139,25 @@ class KFAC(WithHooks, FirstOrderOptimizer):
         """
         return super().step(closure)
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients, and the curvature that was measured along with them.
+
+        Example:
+            >>> import torch, fastopt
+            >>> model = torch.nn.Linear(8, 2)
+            >>> optimizer = fastopt.KFAC(model)
+            >>> model(torch.randn(4, 8)).square().mean().backward()
+            >>> optimizer.zero_grad()
+            >>> model.weight.grad is None
+            True
+        """
+        self._hooks.forget_gradients()
+        super().zero_grad(set_to_none)
+
+    @documented_as(Hooks.close)
+    def close(self) -> None:
+        self._hooks.close()
+
     def add_param_group(self, param_group: Group) -> None:
         """Add a group of parameters. Those of the model's layers are preconditioned like any others.
 
@@ -157,7 +168,7 @@ class KFAC(WithHooks, FirstOrderOptimizer):
             >>> optimizer.add_param_group({"params": [model.weight], "damping": 0.3})
         """
         super().add_param_group(param_group)
-        if hasattr(self, "_listener"):  # and so not in the constructor
+        if hasattr(self, "_hooks"):  # and so not in the constructor
             self._follow_model()
 
     def summary(self) -> str:
@@ -182,7 +193,7 @@ class KFAC(WithHooks, FirstOrderOptimizer):
             return "no inverses yet" if self._has_been_loaded else "not yet called on a step that measures"
 
         sizes = {
-            param: summary_table.state_bytes(param, self._all_slots(param, group))
+            param: summary_table.state_bytes(param, self._member(param, group).slots)
             for group in self.param_groups
             for param in group["params"]
         }
@@ -234,11 +245,12 @@ class KFAC(WithHooks, FirstOrderOptimizer):
         self._outline: list[Any] | None = None
         self._preconditioned: frozenset[int] = frozenset()  # the ids of the weights that do not take AdamW's step
         self._watchdog, self._has_been_loaded = watchdog.Watchdog(), self._clock.updates > 0
-        super()._attach()
+        self._hooks, self._has_stepped = Hooks(self._name, self._model, Capture(self._layer_of)), False
+        self._schedule_capture()
         self._follow_model()
 
-    def _new_listener(self) -> Capture:
-        return Capture(self._layer_of)
+    def _refuse_shards(self) -> None:
+        refuse_shards(self._name, self.model, "Use DDP, or fastopt.Muon or fastopt.AdamW under FSDP2")
 
     def _survey(self) -> list[Verdict]:
         params = self._params()
@@ -272,11 +284,19 @@ class KFAC(WithHooks, FirstOrderOptimizer):
             return None
         return next((layer for layer in self._follow_model() if layer.module is module), None)
 
-    def _check_ddp(self, wrappers: Iterable[Any]) -> None:
+    def _check_ranks(self) -> None:
+        """Wrappers may come after the optimizer is built."""
+        wrappers = self._hooks.ddp_wrappers()
         for wrapper in wrappers:
             self._ranks.check_wrapper(wrapper)
         if self._ranks.averages:
             self._notices.of_uneven_inputs(wrappers)
+        if not self._has_stepped:
+            self._refuse_shards()
+            self._ranks.check_same_weights(
+                [layer.weight for layer in self._follow_model() if layer.weight.requires_grad]
+            )
+            self._has_stepped = True
 
     # A step
 
@@ -293,8 +313,10 @@ class KFAC(WithHooks, FirstOrderOptimizer):
 
     @never_compiled
     def _step(self) -> None:
-        self._check_can_step()
-        self._check_passes()
+        self._hooks.check_can_step()
+        self._refuse_capture(self.param_groups[0]["params"])
+        self._refuse_flat_buffers()
+        self._check_ranks()
         self._parts()  # which checks the groups' settings
         params, groups = self._params_and_groups()
         # Walking all modules takes long, so it is done only where a new one's hook would be missed.
@@ -314,14 +336,14 @@ class KFAC(WithHooks, FirstOrderOptimizer):
             self._preconditioned = frozenset(id(params[place]) for place in ready)
 
         def commit() -> None:
-            self._is_writing = True
+            self._hooks.is_writing = True
             self._watchdog.misses.update(refresh.misses)
             for layer, entries in refresh.entries.items():
                 self.state[layer.weight].update(entries)
 
         step = self._update(host_states, before_writing=commit)
         if not is_skipped:
-            self._clock.advance(skipping.was_skipped(step))
+            self._clock.advance(clipping.was_skipped(step))
         self._listener.reset()
         self._schedule_capture()
         if is_skipped:
@@ -330,7 +352,7 @@ class KFAC(WithHooks, FirstOrderOptimizer):
         has_gradients = any(param.grad is not None for param in params)
         silent = self._watchdog.warnings(layers, refresh.stale, self.state, self.curvature_interval, has_gradients)
         for message in (*refresh.warnings, *silent):
-            self._mark_complete()  # a warning that is raised as an error says so itself
+            mark_complete(self)  # a warning that is raised as an error says so itself
             self._notices.say(message)
 
     def _refresh(self, groups: dict[Layer, Group]) -> tuple[FactorRefresh, bool]:
@@ -339,7 +361,7 @@ class KFAC(WithHooks, FirstOrderOptimizer):
             each: groups[each] for each in groups if not factors.is_conformed(each, self.state.get(each.weight, {}))
         }
         if not all(self.state.get(layer.weight) for layer in outdated):
-            self._follow_swapped_parameters()
+            self._follow_replaced_parameters()
         measures, inverts = self._is_due(self.curvature_interval), self._is_due(self.inverse_interval)
         if not measures and not inverts:
             return FactorRefresh(outdated, self.state, self._ranks), False
@@ -354,7 +376,7 @@ class KFAC(WithHooks, FirstOrderOptimizer):
             refresh.invert({layer: self._rounding_error(layer, groups[layer]) for layer in with_gradients})
 
         grads = (param.grad for param in self._params())
-        will_skip = skipping.will_be_skipped(grads, self.skip_nonfinite, scale_and_overflow(self)[1])
+        will_skip = clipping.will_be_skipped(grads, self.skip_nonfinite, scale_and_overflow(self)[1])
         skip = [] if will_skip is None else [will_skip]
         answers = iter(factorise.read([*self._clock.questions(), *skip, *refresh.questions()]))
         is_on_time = self._clock.settle(answers)
@@ -367,7 +389,7 @@ class KFAC(WithHooks, FirstOrderOptimizer):
     def _rounding_error(self, layer: Layer, group: Group) -> float:
         weight: Any = layer.weight
         dtypes = [weight.dtype, weight.grad.dtype, self._listener.dtypes.get(layer, weight.dtype)]
-        return rounding.relative_error(dtypes, self._has_8_bit_moments(weight, group))
+        return rounding.relative_error(dtypes, self._formats.has_8_bit_moments(weight, group))
 
     # Checkpoints
 
@@ -378,24 +400,25 @@ class KFAC(WithHooks, FirstOrderOptimizer):
             if state := self.state.get(layer.weight):
                 state.update(factors.conformed(layer, state))
 
-    def _own_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+    def _save_own(self, state_dict: StateDict) -> None:
         self._settle_the_clock()
         state_dict["param_groups"][0][kfac_checkpoint.UPDATES] = self._clock.updates
-        return super()._own_state_dict(state_dict)
 
-    def _as_loaded(self, saved: dict[str, Any], slots: Sequence[Slot]) -> dict[str, Any]:
-        return super()._as_loaded(kfac_checkpoint.with_wanted_moments(self._name, saved, slots), slots)
-
-    def _load(self, state_dict: dict[str, Any]) -> None:
-        checkpoint.check_groups(self._name, self.param_groups, state_dict)
-        groups, updates = kfac_checkpoint.groups_and_updates(self._name, state_dict["param_groups"])
-        saved = dict(checkpoint.saved_states(self.param_groups, state_dict))
-        with_factors = [layer for layer in self._follow_model() if factors.are_in(layer, saved[layer.weight])]
+    def _read_own(self, state_dict: StateDict) -> Reading:
+        layers, updates = self._follow_model(), kfac_checkpoint.take_updates(state_dict["param_groups"])
+        saved = dict(validation.saved_states(self.param_groups, state_dict))
+        for member in self._members():
+            kfac_checkpoint.match_moments(saved[member.param], member.slots)
+        with_factors = [layer for layer in layers if factors.are_in(layer, saved[layer.weight])]
         for layer in with_factors:
             if problem := factors.validation_error(layer, saved[layer.weight]):
-                raise checkpoint.refuse(self._name, f"for layer {layer.name!r}, {problem}; match max_factor_size")
-        super()._load(state_dict | {"param_groups": groups})
-        for layer in with_factors:
-            self.state[layer.weight].update(factors.conformed(layer, self.state[layer.weight]))
-        self._clock, self._watchdog, self._has_been_loaded = Clock(updates), watchdog.Watchdog(), True
-        self._start_anew_after_loading()
+                raise ValueError(f"for layer {layer.name!r}, {problem}; match max_factor_size")
+
+        def commit() -> None:
+            for layer in with_factors:
+                self.state[layer.weight].update(factors.conformed(layer, self.state[layer.weight]))
+            self._clock, self._watchdog, self._has_been_loaded = Clock(updates), watchdog.Watchdog(), True
+            self._hooks.start_anew()
+            self._schedule_capture()
+
+        return super()._read_own(state_dict)._replace(commit=commit)

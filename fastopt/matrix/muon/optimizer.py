@@ -1,18 +1,19 @@
 """Muon."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from fastopt.compat import ddp
 from fastopt.compat.dynamo import never_compiled
-from fastopt.core import checks, held_model, places, selection, sharding
-from fastopt.core.batch import Operands, Signature
-from fastopt.core.declarations import Algorithm, Slot
+from fastopt.core import checks, sharding
+from fastopt.core.batch import Operands
+from fastopt.core.checkpoint import Reading, StateDict
+from fastopt.core.declarations import Algorithm, Group
 from fastopt.core.docstrings import documented
-from fastopt.core.groups import Group
+from fastopt.core.model import listed_layers
 from fastopt.first_order.base import FirstOrderOptimizer
 from fastopt.first_order.fused_adamw import FUSED_ADAMW
 from fastopt.matrix import routing
@@ -68,10 +69,11 @@ class Muon(FirstOrderOptimizer):
     """
 
     _algorithm, _other_algorithms = MUON, (ADAMW,)
-    _routing_keys, _other_keys = ("use_muon", "matrices"), ("adam_eps",)
+    _other_keys = ("adam_eps",)
     _hallmarks = ("ns_steps", "ns_coefficients")
     _shortcut = FUSED_ADAMW
     _dtypes = checks.FLOATS_AND_COMPLEX
+    _process_group = property(attrgetter("_replicas"))
 
     def __init__(
         self,
@@ -88,15 +90,7 @@ class Muon(FirstOrderOptimizer):
         betas: tuple[float, float] = (0.9, 0.95),
         adam_eps: float = 1e-8,
         process_group: Any = None,
-        foreach: bool | None = None,
-        max_grad_norm: float | None = None,
-        skip_nonfinite: bool = False,
-        clip_group: Any = None,
-        ema_decay: float | None = None,
-        backend: str = "auto",
-        compensate: bool | str = True,
-        fused_amp: bool = False,
-        moments: str = "float32",
+        **options: Any,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -113,13 +107,10 @@ class Muon(FirstOrderOptimizer):
             "matrices": None,
             _CYCLED: None,
         }
-        self._model: nn.Module | None = None
         self._skip_layers: list[str | type] = []
-        self._process_group = None if process_group in (None, False) else sharding.GroupHandle(process_group)
-        self._replicas, self._has_looked_for_join = self._process_group, False
+        self._replicas = None if process_group in (None, False) else sharding.GroupHandle(process_group)
         self._pairing = None if self._replicas is None else Pairing(self._replicas)
-        clipping = {"max_grad_norm": max_grad_norm, "skip_nonfinite": skip_nonfinite, "clip_group": clip_group}
-        super().__init__(params, defaults, backend, compensate, fused_amp, moments, ema_decay=ema_decay, **clipping)
+        super().__init__(params, defaults, **options)
 
     @classmethod
     def for_model(
@@ -161,9 +152,10 @@ class Muon(FirstOrderOptimizer):
 
     @classmethod
     def _for_groups_of(cls, model: nn.Module, groups: Any, skip_layers: Any = (), **keywords: Any) -> "Muon":
-        skip_layers = selection.listed_layers(skip_layers)
-        optimizer = cls(routing.split_groups(groups, routing.routes(model, skip_layers)), **_FOR_A_MODEL | keywords)
-        optimizer._model, optimizer._skip_layers = model, skip_layers
+        skip_layers = listed_layers(skip_layers)
+        split = routing.split_groups(groups, routing.routes(model, skip_layers))
+        optimizer = cls(split, model=model, **_FOR_A_MODEL | keywords)
+        optimizer._skip_layers = skip_layers
         if not any(group["use_muon"] for group in optimizer.param_groups):
             optimizer._notices.say(
                 "Muon has found no hidden matrix in this model, so every parameter takes AdamW's step. "
@@ -174,7 +166,7 @@ class Muon(FirstOrderOptimizer):
     def summary(self) -> str:
         """Return a table of the model's layers, with the method that each gets, why, and the bytes of its state.
 
-        An optimizer that `for_model` did not build, or a copy of one, has no model, and lists its parameters instead.
+        An optimizer that was given no model, or a copy of any, lists its parameters instead.
 
         Example:
             >>> import torch, fastopt
@@ -185,18 +177,10 @@ class Muon(FirstOrderOptimizer):
             1      Linear  AdamW  the output layer            280
             total                 1 layer gets Muon           924
         """
-        members = {
-            param: summary.Member(
-                self._algorithm_of(param, group) is MUON,
-                self._has_many_matrices(param, group),
-                self._all_slots(param, group),
-            )
-            for group in self.param_groups
-            for param in group["params"]
-        }
-        if self._model is None:
+        members = {param: self._member(param, group) for group in self.param_groups for param in group["params"]}
+        if (model := self._model.module) is None:
             return summary.of_parameters(members, self.param_groups)
-        return summary.of_layers(members, self._model, routing.routes(self._model, self._skip_layers))
+        return summary.of_layers(members, model, routing.routes(model, self._skip_layers))
 
     # Which tensors take which step
 
@@ -214,9 +198,11 @@ class Muon(FirstOrderOptimizer):
             if param.requires_grad:
                 self._check_axes(param, group)
 
-    def _signature(self, operands: Operands, index: int, slots: Sequence[Slot], group: Group) -> Signature:
-        self._check_axes(operands.params[index], group)
-        return super()._signature(operands, index, slots, group)
+    def _check_operands(self, operands: Operands) -> None:
+        for param, place in zip(operands.params, operands.groups):
+            if param.grad is not None:
+                self._check_axes(param, self.param_groups[place])
+        super()._check_operands(operands)
 
     def _check_axes(self, param: Tensor, group: Group) -> None:
         if param.dim() > 2 and group["use_muon"] and group["matrices"] is None:
@@ -240,52 +226,45 @@ class Muon(FirstOrderOptimizer):
             raise checks.invalid("ns_coefficients", group["ns_coefficients"], allowed)
         return c
 
-    def _check_group(self, group: Group) -> None:
+    def _config(self, group: Group) -> Any:
         _check_routing(group)
-        super()._check_group(group)
+        return super()._config(group)
 
     def _routing(self) -> list[Any]:
-        for group in self.param_groups:
-            _check_routing(group)
-        return super()._routing()
+        return super()._routing() + list(map(_check_routing, self.param_groups))
 
-    def _read_group(self, group: Group, saved: Group, has_state: bool) -> Group:
-        loaded = super()._read_group(group, saved, has_state)
-        if "max_momentum" in saved and "betas" not in saved:  # PyTorch's, whose scheduler goes on writing the momentum
-            loaded[_CYCLED] = loaded["betas"][0]
-        return loaded
+    def _read_own(self, state_dict: StateDict) -> Reading:
+        for group, saved in zip(self.param_groups, state_dict["param_groups"]):
+            if "max_momentum" in saved and "betas" not in saved:  # PyTorch's, whose scheduler writes the momentum
+                saved[_CYCLED] = group["betas"][0]
+        return super()._read_own(state_dict)
+
+    # A step
 
     @never_compiled
     def _step(self) -> None:
         for group in self.param_groups:
             if "max_momentum" in group:
                 _follow_cycled_momentum(group)
-        if self._model is not None:
-            held_model.warn_if_only_others_train(self._name, self._model, self._params(), self._notices)
-        if self._replicas is not None and not self._has_looked_for_join:
-            self._notices.of_uneven_inputs(ddp.on_the_heap())
-            self._has_looked_for_join = True
-        if self._pairing is not None and self._pairing.update(self._whole_matrices()):
-            self._plan = None  # which has them in the last order
-        super()._step()
+        if self._pairing is not None:
+            self._notices.of_uneven_inputs(self._model.ddp_wrappers())
+            if self._pairing.update(self._whole_matrices()):
+                self._planner.plan = None  # which has them in the last order
+        self._update()
 
     def _whole_matrices(self) -> list[Tensor]:
         members = ((param, group) for group in self.param_groups for param in group["params"])
         matrices = (param for param, group in members if self._algorithm_of(param, group) is MUON)
         return [matrix for matrix in dict.fromkeys(matrices) if not sharding.is_sharded_type(matrix)]
 
-    def _agreed_order(self, params: list[Tensor]) -> list[int]:
-        order = places.agreed_order(params, self.param_groups, self._model)
+    def _order(self, params: list[Tensor]) -> Iterable[int]:
         paired = {} if self._pairing is None else self._pairing.places
-        return sorted(order, key=lambda place: paired.get(params[place], -1))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_model": None}  # which may not pickle, as under FSDP2
+        return sorted(super()._order(params), key=lambda place: paired.get(params[place], -1))
 
 
-def _check_routing(group: Group) -> None:
-    checks.flag("use_muon", group["use_muon"])
-    checks.choice("matrices", group["matrices"], ("flatten", "batch", None))
+def _check_routing(group: Group) -> tuple[bool, str | None]:
+    matrices = checks.choice("matrices", group["matrices"], ("flatten", "batch", None))
+    return checks.flag("use_muon", group["use_muon"]), matrices
 
 
 def _follow_cycled_momentum(group: Group) -> None:

@@ -1,7 +1,7 @@
 """Pairing the matrices of replicas that share them out, in whatever order each rank has listed them."""
 
-import zlib
 from collections import Counter
+from itertools import compress
 from typing import Any
 
 import torch
@@ -9,7 +9,6 @@ from torch import Tensor
 
 from fastopt.core import cuda, sharding
 
-_SAMPLES = 64
 _WAITING = -1  # the mark of every matrix that has yet to be paired, and has no gradient
 
 
@@ -30,12 +29,15 @@ class Pairing:
         is_new = [_has_values(matrix.grad) and matrix not in self._paired for matrix in matrices]
         if not any(is_new) or cuda.is_in_a_capture():
             return False
-        marks = [self._paired.get(each, _checksum(each) if new else _WAITING) for each, new in zip(matrices, is_new)]
+        new: list[Any] = list(compress(matrices, is_new))
+        weights, grads = sharding.checksums(new), sharding.checksums([each.grad for each in new])
+        checksums = {each: weight << 31 ^ grad for each, weight, grad in zip(new, weights, grads)}
+        marks = [self._paired.get(each, checksums.get(each, _WAITING)) for each in matrices]
         groups = [self._replicas.group]
         if not sharding.is_same_everywhere(sorted(marks), matrices[0], groups):
             raise RuntimeError(
                 "The ranks of Muon's process_group differ in their matrices or gradients, so they cannot share the "
-                "work. Wrap the model in DDP, or leave process_group out for ranks that train models of their own."
+                "work. Wrap the model in DDP, or pass process_group=False for ranks that train models of their own."
             )
         first_marks = sharding.from_first_rank(torch.tensor(marks, device="cpu"), matrices[0], groups).tolist()
         pairs = zip(_in_rising_order(marks), _in_rising_order(first_marks))
@@ -52,12 +54,3 @@ def _has_values(grad: Tensor | None) -> bool:
 
 def _in_rising_order(marks: list[int]) -> list[int]:
     return sorted(range(len(marks)), key=marks.__getitem__)
-
-
-def _checksum(matrix: Any) -> int:
-    """A hash of the bits of a weight and its gradient: their sums, which wrap around, and a sample of them."""
-    parts = []
-    for tensor in (matrix.detach(), matrix.grad):
-        bits = tensor.contiguous().view(-1).view(torch.int16)
-        parts += [bits.sum(0, keepdim=True, dtype=torch.int16), bits[:: len(bits) // _SAMPLES | 1].clone()]
-    return zlib.crc32(repr((matrix.shape, torch.cat(parts).tolist())).encode())

@@ -1,22 +1,15 @@
 """The lines of Muon's summary."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
-from fastopt.core.declarations import Slot
+from fastopt.core.state import Member
 from fastopt.matrix import summary_table
 from fastopt.matrix.routing import Route
 from fastopt.matrix.summary_table import Line
-
-
-class Member(NamedTuple):
-    """How the optimizer treats one of its parameters."""
-
-    takes_muon: bool
-    has_many_matrices: bool
-    slots: Sequence[Slot]
+from fastopt.reference.muon import MUON
 
 
 def of_layers(members: Mapping[Tensor, Member], model: nn.Module, routes: Mapping[Tensor, Route]) -> str:
@@ -29,7 +22,7 @@ def of_layers(members: Mapping[Tensor, Member], model: nn.Module, routes: Mappin
             is_frozen = not any(param.requires_grad for param in params)
             method, reason = "nothing", "frozen" if is_frozen else "not in the optimizer"
         else:
-            main = max(trained, key=lambda param: (members[param].takes_muon, param.dim()))
+            main = max(trained, key=lambda param: (members[param].algorithm == MUON.name, param.dim()))
             method, reason = _verdict(main, members[main], routes[main])
             reason = "a tied weight" if main in listed else reason
         size = _bytes_of((param for param in trained if param not in listed), members)
@@ -61,7 +54,7 @@ def _verdict(param: Tensor, member: Member, route: Route) -> tuple[str, str]:
     """The method and the reason."""
     if nn.parameter.is_lazy(param):
         return "nothing", "lazy, and not yet called"
-    if not member.takes_muon:
+    if member.algorithm != MUON.name:
         return "AdamW", route.reason or ("fewer than two axes" if param.dim() < 2 else '"use_muon" is false')
     if member.has_many_matrices:
         return "Muon", f"{param.shape[:-2].numel()} matrices of {param.shape[-2]} × {param.shape[-1]}"
