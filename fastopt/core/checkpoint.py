@@ -1,6 +1,7 @@
 """Saving an optimizer as a plain checkpoint, and loading one in three steps: upgrade, validate, commit."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -166,30 +167,31 @@ def validated(
 def _check_moments_arrived(
     loaded: list[tuple[Member, dict[str, Any]]], states: States, loan: Loan, counter: str | None
 ) -> None:
-    """Refuse a lenient load that has brought counts, and has left a moment as it was.
+    """Refuse a lenient load that has brought counts, and has left a moment as the optimizer lent it."""
+    lent = {member.param: states.get(member.param) or {} for member, _ in loaded}
+    written = [value for state in lent.values() for value in state.values() if loan.was_written(value)]
 
-    A parameter without a count of its own may be new, so other entries speak only if a whole format is missing.
-    """
-    has_been_filled, left_out, formats_that_arrived, has_brought_anything = (
-        loan.has_been_filled(states),
-        [],
-        set(),
-        False,
-    )
-    for member, state in loaded:
-        own = states.get(member.param) or {}
-        brought = [slot for slot in member.slots if loan.was_brought(own.get(slot.key), state.get(slot.key))]
-        has_brought_anything |= bool(brought)
-        for key in _last_moment(member.slots):
-            if loan.was_left_out(own.get(key), state.get(key), has_been_filled):
-                left_out.append((member, key, any(slot.shape == () for slot in brought), loan.was_blank(own[key])))
-            elif suits_8_bits(member.param):
-                formats_that_arrived.add(key)
-    for member, key, has_its_count, was_blank in left_out:
-        counts_itself = any(slot.kind == "counter" and not slot.optional for slot in member.slots)
-        is_under_way = has_brought_anything or (was_blank and differs(member.group.get(counter or "")))
-        lacks_its_format = suits_8_bits(member.param) and key not in formats_that_arrived
-        if has_its_count or (lacks_its_format and is_under_way and not counts_itself):
+    def is_left_out(param: Tensor, key: str, moment: Any) -> bool:
+        own = lent[param].get(key)
+        if loan.was_blank(moment) or (written and loan.was_blank(own)):  # the second may have been copied since
+            return (loan.is_untouched(moment) or loan.is_untouched(own)) and not differs(moment)
+        return loan.is_untouched(moment) and any(map(Tensor.dim, written))  # counts alone may have been edited
+
+    def is_brought(slot: Slot, value: Any) -> bool:
+        return not loan.is_untouched(value) and differs(value, slot.initial)
+
+    moments = [(each, key, state) for each, state in loaded for key in _last_moment(each.slots)]
+    left_out = [(each, key, state) for each, key, state in moments if is_left_out(each.param, key, state.get(key))]
+    large = Counter(key for each, key, _ in moments if suits_8_bits(each.param))
+    missing_formats = large.keys() - (large - Counter(key for each, key, _ in left_out if suits_8_bits(each.param)))
+    for member, key, state in left_out:
+        # A parameter without a count of its own may be new, so other entries speak only if a whole format is missing.
+        has_own_count = any(slot.kind == "counter" and not slot.optional for slot in member.slots)
+        is_under_way = any(is_brought(slot, state.get(slot.key)) for slot in member.slots if slot.shape == ())
+        if not is_under_way and not has_own_count and key in missing_formats and suits_8_bits(member.param):
+            others = (is_brought(slot, own.get(slot.key)) for each, own in loaded for slot in each.slots if slot.moment)
+            is_under_way = differs(member.group.get(counter or "")) or any(others)
+        if is_under_way:
             raise ValueError(
                 f"it has a step count, but for {checks.describe(member.param)} its {key!r} was never filled in, as "
                 "when allow_partial_load meets moments of the other format. Load it with the moments= that it was "

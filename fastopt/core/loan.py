@@ -5,70 +5,68 @@ a lenient load has left out, and which tensors still belong to a blank checkpoin
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fastopt.compat.tensors import version_of
 from fastopt.core import sharding
-from fastopt.core.state import States, differs
+from fastopt.core.state import States
+
+
+class _Lent(NamedTuple):
+    version: int
+    is_blank: bool
 
 
 class Loan:
     def __init__(self) -> None:
-        self._versions: dict[int, int] = {}  # by the tensors' ids, so as to keep none alive
-        self._blank: set[int] = set()
+        self._lent: Any = None  # by the tensors, which it does not keep alive
 
     def __reduce__(self) -> tuple:
         return Loan, ()
 
     def __bool__(self) -> bool:
-        return bool(self._versions)
+        return self._lent is not None
 
     def begin(self, states: States, is_blank: bool) -> None:
+        self._lent = self._lent or WeakIdKeyDictionary()
         for _, _, tensor in _tensors(states.values()):
-            self._versions.setdefault(id(tensor), _version(tensor))
-            if is_blank:
-                self._blank.add(id(tensor))
+            if is_blank or tensor not in self._lent:
+                self._lent[tensor] = _Lent(_version(tensor), is_blank)
 
     def end(self) -> None:
-        self._versions, self._blank = {}, set()
+        self._lent = None
 
     def end_except_in(self, states: Iterable[Any]) -> None:
         """A blank checkpoint that is loaded as it was taken must still stay blank."""
-        kept = {id(tensor) for _, _, tensor in _tensors(states) if self._is_still_blank(tensor)}
-        self._versions, self._blank = {key: self._versions[key] for key in kept}, kept
+        kept = [(tensor, self._lent[tensor]) for _, _, tensor in _tensors(states) if self._is_still_blank(tensor)]
+        self._lent = WeakIdKeyDictionary(kept) if kept else None
 
-    def leave_blanks_behind(self, states: States) -> None:
+    def leave_blanks_behind(self, states: States, only: str | None = None) -> None:
         """Go on with copies of a blank checkpoint's tensors. One at a time, in case nobody has kept it."""
         with torch.inference_mode(False), torch.no_grad():
-            for state, key, tensor in _tensors(states.values() if self._blank else ()):
-                if self._is_still_blank(tensor):
+            for state, key, tensor in _tensors(states.values() if self else ()):
+                if self._is_still_blank(tensor) and only in (None, key):
                     state[key] = tensor.clone()
-        self.end()
 
-    def has_been_filled(self, states: States) -> bool:
-        return any(self._was_written(tensor) for _, _, tensor in _tensors(states.values()))
+    def was_written(self, tensor: Any) -> bool:
+        return self._has(tensor) and _version(tensor) != self._lent[tensor].version
 
-    def was_brought(self, own: Any, loaded: Any) -> bool:
-        """Whether a load has put a value in the place of a tensor that was lent."""
-        return (self._was_written(own) or (self.was_blank(own) and loaded is not own)) and differs(loaded)
-
-    def was_left_out(self, own: Any, loaded: Any, has_been_filled: bool) -> bool:
-        """Whether a tensor comes back as it was lent, or as a copy of that from a checkpoint that was filled in."""
-        if id(own) not in self._versions or self._was_written(own) or not sharding.local(own).numel():
-            return False
-        return loaded is own or (has_been_filled and self.was_blank(own) and not differs(loaded))
+    def is_untouched(self, tensor: Any) -> bool:
+        """Whether it was lent, and has not been written since. An empty shard tells nothing."""
+        return self._has(tensor) and not self.was_written(tensor) and sharding.local(tensor).numel() > 0
 
     def was_blank(self, tensor: Any) -> bool:
-        return id(tensor) in self._blank
+        return self._has(tensor) and self._lent[tensor].is_blank
 
     def _is_still_blank(self, tensor: Tensor) -> bool:
-        return self.was_blank(tensor) and not self._was_written(tensor)
+        return self.was_blank(tensor) and not self.was_written(tensor)
 
-    def _was_written(self, tensor: Any) -> bool:
-        return id(tensor) in self._versions and _version(tensor) != self._versions[id(tensor)]
+    def _has(self, tensor: Any) -> bool:
+        return self._lent is not None and isinstance(tensor, Tensor) and tensor in self._lent
 
 
 def _version(tensor: Tensor) -> int:

@@ -182,8 +182,7 @@ class Optimizer(torch.optim.Optimizer):
         self._check_keys()
         context = (self.backend, self._keeper.formats.compensate, len(self.param_groups), *context)
         plan = self._planner.bound(operands, context, self.state, self._keeper.counters(self.param_groups))
-        if plan is None:
-            return self._new_plan(operands)
+        plan = plan or self._new_plan(operands)
         self._loan.end()
         return plan
 
@@ -236,7 +235,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def _remainders(self) -> Callable[[Tensor], Tensor | None]:
         """A function that gives a parameter's remainder, to be written, if it keeps one."""
-        self._prepare_to_write_state()
+        self._follow_replaced_parameters()
+        self._loan.leave_blanks_behind(self.state, only=REMAINDER.key)
         members = {member.param: member for member in self._members() if REMAINDER in member.slots}
 
         def remainder_of(param: Tensor) -> Tensor | None:
@@ -273,6 +273,8 @@ class Optimizer(torch.optim.Optimizer):
             self._fill_state()
         with torch.inference_mode(False), torch.no_grad():
             is_blank = checkpoint.is_blank(self._members(), self.state, self._keeper.counters(self.param_groups))
+            if is_blank:  # or a load into this checkpoint would fill an earlier one too
+                self._loan.leave_blanks_behind(self.state)
             state_dict = checkpoint.saved(self.param_groups, self.state, is_blank)
             self._save_own(state_dict)
             if is_blank and self._planner.is_captured:  # a graph goes on writing the same tensors

@@ -193,7 +193,7 @@ class FirstOrderOptimizer(Optimizer):
         algorithm = self._algorithm_of(param, group)
         has_many_matrices = None if algorithm.elementwise else self._has_many_matrices(param, group)
         slots = [slot for slot in algorithm.slots if slot.kind != "group counter"]
-        slots = [slot for slot in slots if not slot.only_if or self._settings_for(algorithm, group)[slot.only_if]]
+        slots = [slot for slot in slots if not slot.only_if or self._settings_for(algorithm, group).get(slot.only_if)]
         slots += () if group.get("ema_decay") is None else (AVERAGE, AVERAGE_STARTED)
         is_coded = self._formats.has_8_bit_moments(param, group, has_many_matrices)
         stored = self._formats.stored(param, slots, is_coded, any(slot.key == STEP.key for slot in algorithm.slots))

@@ -47,7 +47,7 @@ class FirstOrderFormats(Formats):
         return in_8_bits(slots) if is_coded else slots
 
     def converted(self, param: Tensor, state: dict[str, Any], slots: Sequence[Slot]) -> dict[str, Any]:
-        """A float32 moment beside codes has been assigned, and takes their place."""
+        """The state with its moments encoded or decoded. A float32 one beside codes was assigned, and so wins."""
         state = self._without_other_algorithms(state, slots)
         for slot in self._declared_moments:
             codes, scales = codes_and_scales(slot)
@@ -72,7 +72,10 @@ class FirstOrderFormats(Formats):
         return {key: value for key, value in state.items() if key not in stale}
 
     def as_saved(self, saved: dict[str, Any], slots: Sequence[Slot]) -> tuple[dict[str, Any], Sequence[Slot]]:
-        """`set_state_dict` lays a whole checkpoint over the optimizer's own, so of two formats, that one is stale."""
+        """A checkpoint's state with each moment in one format, and the slots to check it against.
+
+        `set_state_dict` lays a whole checkpoint over the optimizer's own, so of two formats, that one is stale.
+        """
         saved, saved_slots = dict(saved), list(slots)
         for slot in self._declared_moments:
             coded = codes_and_scales(slot)

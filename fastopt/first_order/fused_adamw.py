@@ -6,16 +6,18 @@ from fastopt.compat import fused_adam
 from fastopt.compat.tensors import add_each_
 from fastopt.core.batch import Batch
 from fastopt.first_order.declarations import Shortcut, Stages, Step
-from fastopt.reference.adamw import ADAMW, Config
+from fastopt.reference.adamw import Config
 
 _FLOAT32 = (("weight", torch.float32), ("grad", torch.float32))
-_SLOTS = frozenset(ADAMW.slots)
 _ARRAYS = ("weight", "grad", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+_STATE = {"step", *_ARRAYS}
+_SETTINGS = ("lr", "beta1", "beta2", "eps", "weight_decay", "amsgrad", "maximize", "decoupled_weight_decay")
 
 
 def _can_take(batch: Batch, step: Step) -> bool:
     has_own_options = step.clipping is not None or step.grad_scale is not None or step.found_inf is not None
-    is_plain = batch.signature.dtypes == _FLOAT32 and batch.signature.plain and _SLOTS.issuperset(batch.slots)
+    has_other_state = any(slot.key not in _STATE for slot in batch.slots)
+    is_plain = batch.signature.dtypes == _FLOAT32 and batch.signature.plain and not has_other_state
     return is_plain and not has_own_options and fused_adam.runs_on(batch.device, (c.lr for c in step.configs))
 
 
@@ -36,7 +38,8 @@ def _take_step(batch: Batch, step: Step) -> Stages:
         add_each_(batch.having("grad", columns["step"]), 1)
     for config, places in by_config.items():
         chosen = {name: [column[place] for place in places] for name, column in columns.items()}
-        fused_adam.step(*(chosen.get(name, []) for name in _ARRAYS), chosen["step"], **config._asdict())
+        settings = {name: getattr(config, name) for name in _SETTINGS}
+        fused_adam.step(*(chosen.get(name, []) for name in _ARRAYS), chosen["step"], **settings)
     for place in with_gaps:
         weights[place].copy_(columns["weight"][place])
     yield from ()  # it needs no sums

@@ -93,8 +93,8 @@ class Replicas(sharding.DataParallelGroup):
     def averaged(self, managed: Sequence[Tensor]) -> list[Tensor]:
         """The trainable parameters, of the optimizer or the model, whose gradients FSDP does not average itself."""
         gathered = {id(whole) for _, whole in self.sharded}
-        params = dict.fromkeys([*managed, *self._model.parameters()]) if self.averages else {}
-        return [param for param in params if _is_whole_and_trained(param) and id(param) not in gathered]
+        every = dict.fromkeys([*self._model.parameters(), *managed]) if self.averages else {}
+        return [param for param in every if _is_whole_and_trained(param) and id(param) not in gathered]
 
     def listed_alike(self, managed: Sequence[Tensor], anew: bool) -> list[Tensor]:
         """Those, as they were when the ranks were last found to hold the same."""

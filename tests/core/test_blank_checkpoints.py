@@ -91,6 +91,48 @@ def test_it_stays_blank_if_it_is_loaded_at_once_or_float32_weights_are():
     assert_same(blank, expected)
 
 
+@pytest.mark.parametrize("reset", ["cleared", "zeroed"])
+def test_one_from_after_a_reset_stays_blank_too(reset):
+    train(optimizer := fastopt.AdamW(params := parameters([(3,)] * 9)), params, 2)
+    optimizer.state_dict()
+    for state in optimizer.state.values():
+        state.clear() if reset == "cleared" else torch._foreach_zero_(list(state.values()))
+    blank = optimizer.state_dict()
+    train(optimizer, params, 1)
+    assert not any(value.any() for state in blank["state"].values() for value in state.values())
+
+
+def test_a_distributed_load_does_not_fill_an_earlier_one(tmp_path):
+    model, source = trained(fastopt.AdamW)
+    blank = (optimizer := fastopt.AdamW(model.parameters())).state_dict()
+    set_optimizer_state_dict(model, optimizer, loaded_leniently(tmp_path, (model, source), model, optimizer))
+    assert blank["state"][0]["step"] == 0 and optimizer.state[model[0].weight]["step"] == 3
+
+
+def test_writes_that_pytorch_does_not_count_and_an_edited_count_are_no_lenient_load():
+    model, source = trained(fastopt.Lamb)
+    saved, theirs = (optimizer := fastopt.Lamb(model.parameters())).state_dict(), source.state_dict()
+    saved["param_groups"] = theirs["param_groups"]
+    for index, state in saved["state"].items():
+        for key, value in state.items():
+            value.data.copy_(theirs["state"][index][key])  # as a broadcast does
+    optimizer.load_state_dict(saved)
+    assert_same(optimizer.state_dict(), theirs)
+
+    edited = (optimizer := trained(fastopt.AdamW)[1]).state_dict()
+    edited["state"][0]["step"].fill_(1)
+    optimizer.load_state_dict(edited)
+
+
+def test_loading_float32_weights_does_not_hide_a_lenient_load(tmp_path):
+    source = trained(fastopt.AdamW)
+    optimizer = fastopt.AdamW((model := copy.deepcopy(source[0]).bfloat16()).parameters(), moments="8bit")
+    loaded = loaded_leniently(tmp_path, source, model, optimizer)
+    optimizer.load_float32_state_dict(model, source[0].state_dict())
+    with pytest.raises(ValueError, match="never filled in"):
+        set_optimizer_state_dict(model, optimizer, loaded)
+
+
 def test_it_stays_blank_under_sparse_gradients():
     balance = fastopt.MetaBalance((table := nn.Embedding(3, 2, sparse=True)).parameters(), num_tasks=2)
     blank = balance.state_dict()

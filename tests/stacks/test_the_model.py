@@ -132,6 +132,21 @@ def test_heads_that_come_later_are_averaged(call, ranks):
     ranks(2, check_later_changes, call)
 
 
+def check_groups_that_come_later():
+    model = TwoHeads()
+    method = method_for(fastopt.PCGrad, model, model=model)
+    merged(method, model)
+    a, b = model.weights = nn.ParameterList(torch.zeros(()) for _ in range(2))
+    method.add_param_group({"params": [a, b] if dist.get_rank() else [b, a]})
+    method.backward([a + 10 * b, None])
+    method.merge()
+    assert (a.grad, b.grad) == (1, 10)
+
+
+def test_equal_parameters_that_are_added_in_different_orders_keep_their_gradients(ranks):
+    ranks(2, check_groups_that_come_later)
+
+
 def check_a_loose_parameter():
     model, loose = TwoHeads(), nn.Parameter(torch.zeros(()))
     method = method_for(fastopt.PCGrad, model, model=model)
