@@ -50,6 +50,13 @@ def clips_by_default(cls):
 
 
 WITH_8_BITS = [cls for cls in ALGORITHMS if any(slot.moment for slot in cls._algorithm.slots)]
+
+
+def moments_for(cls, wanted):
+    """An algorithm that declares no moments refuses 8 bits."""
+    return wanted if cls in WITH_8_BITS else "float32"
+
+
 ELEMENTWISE = [cls for cls in ALGORITHMS if cls._algorithm.elementwise]
 
 

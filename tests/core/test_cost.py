@@ -20,6 +20,7 @@ from tests.support import (
     clips_by_default,
     each,
     give_gradients,
+    moments_for,
     parameters,
     train,
 )
@@ -47,7 +48,9 @@ def test_the_launch_counts_are_the_published_ones(launches):
 @pytest.mark.parametrize("moments", ["float32", "8bit"])
 def test_a_step_is_a_few_launches_and_no_wait_or_copy(cls, layout, moments):
     params = [nn.Parameter(p.detach().contiguous(memory_format=layout)) for p in parameters([(32, 32, 2, 2)] * 3)]
-    optimizer = cls([{"params": [param], "moments": moments} for param in params], fused_amp=True, backend="triton")
+    optimizer = cls(
+        [{"params": [p]} for p in params], moments=moments_for(cls, moments), fused_amp=True, backend="triton"
+    )
     optimizer.grad_scale, optimizer.found_inf = torch.tensor([2.0, 0.0], device=DEVICE)
     for lr in (0.1, 0.2):
         for param, group in zip(params, optimizer.param_groups):

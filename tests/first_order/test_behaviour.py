@@ -12,6 +12,7 @@ from tests.support import (
     ALGORITHMS,
     DEVICE,
     FIRST_ORDER,
+    WITH_8_BITS,
     arrays_of,
     assert_close,
     assert_same,
@@ -258,7 +259,7 @@ def test_a_bad_tensor_is_refused_before_the_first_write(cls, spoil, backend):
 def test_an_overflow_under_a_scaler_changes_nothing(cls, route, backend):
     dtype, shape = torch.float16 if route in ("fused_fp16", "fused_8bit") else torch.float32, (3, 2)
     options = {"lr": 0.1, "backend": backend} | ({"k": 2} if takes(cls, "k") else {})
-    if route == "fused_8bit" and takes(cls, "moments"):
+    if route == "fused_8bit" and cls in WITH_8_BITS:
         shape, options = (43, 96), options | {"moments": "8bit", "compensate": "stochastic"}
     params, expected = parameters([shape], dtype), parameters([shape], dtype)
     optimizer, plain = cls(params, fused_amp=route.startswith("fused"), **options), cls(expected, **options)

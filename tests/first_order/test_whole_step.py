@@ -21,6 +21,7 @@ from tests.support import (
     each,
     exact,
     give_gradients,
+    moments_for,
     parameters,
     randn,
     snapshot,
@@ -58,7 +59,7 @@ def build(cls, form, **options):
     dtype, own = FORMATS[form]
     params = parameters(SHAPES, dtype)
     return params, cls(
-        [{"params": params, "moments": own.get("moments", "float32")}],
+        [{"params": params, "moments": moments_for(cls, own.get("moments", "float32"))}],
         **options,
         compensate=own.get("compensate", True),
     )
