@@ -82,22 +82,6 @@ def surveying_recomputations(checkpoints: Iterable[Any], report: Callable[[Surve
             node.run_function = function
 
 
-def stacked_edges(tensor: Any) -> list[GradientEdge | None] | None:
-    """If `torch.stack` made this tensor, where each of its inputs' gradients goes."""
-    stack: Any = getattr(tensor, "grad_fn", None)
-    if type(stack).__name__ != "StackBackward0":
-        return None
-    return [None if node is None else GradientEdge(node, output) for node, output in stack.next_functions]
-
-
-def derives_from_a_stack(tensor: Any) -> bool:
-    """Whether it is a stack or a concatenation, perhaps scaled, cast or reshaped since."""
-    node: Any = getattr(tensor, "grad_fn", None)
-    while type(node).__name__.startswith(("Mul", "Div", "Add", "ToCopy", "View")):
-        node = next((child for child, _ in node.next_functions if child is not None), None)
-    return type(node).__name__.startswith(("Stack", "Cat"))
-
-
 def is_product_with(tensor: Tensor, factor: Tensor) -> bool:
     other = getattr(tensor.grad_fn, "_saved_other", None)
     return isinstance(other, Tensor) and other.data_ptr() == factor.data_ptr()

@@ -173,7 +173,7 @@ class Merger(Optimizer):
             )
         given, managed = tasks.given(listed), self._params()
         self._refuse_capture(managed)
-        roots = passes.roots_of(losses, given)
+        roots = passes.roots_of(given)
         if given and not roots and not self._replicas.averages:  # a rank with no data must still join the merge
             raise RuntimeError("None of the losses requires a gradient. Compute them outside torch.no_grad().")
         for param in managed:
@@ -182,7 +182,7 @@ class Merger(Optimizer):
         graph, scale = autograd.survey(roots.values()), None
         passes.allow_one_replay_each(list(roots.values()), graph)
         if self._weighting.reduction == "mean":
-            passes.check_heads_are_told_apart(losses, list(roots.values()), graph)
+            passes.check_heads_are_told_apart(list(roots.values()), graph)
         if self.scaler is not None and self.scaler.is_enabled():
             scale = grad_scaler.scale_for(self.scaler, [*map(given.__getitem__, roots), *managed, *given.values()])
         starts = {task: (root, passes.seed(given[task], scale)) for task, root in roots.items()}
@@ -302,8 +302,10 @@ class Merger(Optimizer):
             plan.try_kernels(self.backend, lambda batch: self._dry_run(batch, managed, merge))
             merge = merge._replace(merges=self._prepare_weighting(managed, batches[0].device))
             merge_sweeps = MergeSweeps(batches, merge, plan.sum_over_all)
-            totals.is_interrupted = weighting.writes_statistics
-            weights = merge_sweeps.weigh(weighting)
+            try:
+                weights = merge_sweeps.weigh(weighting)
+            finally:
+                totals.is_interrupted = weighting.writes_statistics
             if weighting.is_foreign:
                 weights = [self._replicas.from_first_rank(of_batch, managed.params) for of_batch in weights]
             totals.is_interrupted = True

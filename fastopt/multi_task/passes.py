@@ -1,6 +1,5 @@
 """Getting each task's gradients out of autograd, whatever the model is wrapped in."""
 
-import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -8,32 +7,43 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastopt.compat import autograd, hooks, tensors
+from fastopt.compat import autograd, hooks, joins, tensors
 from fastopt.core.gradients import SetAside
 from fastopt.multi_task import sparse
 
 _REPLAYED = "fastopt.replayed"  # in a node's metadata
 
 
-def roots_of(losses: Any, given: dict[int, Tensor]) -> dict[int, Any]:
+def roots_of(given: dict[int, Tensor]) -> dict[int, Any]:
     """Where each task's pass starts. A loss that is a constant has none."""
-    # Through a stack, each pass would send zeros into the other tasks' heads, as if it reached them.
-    roots: list[Any] = [loss if loss.requires_grad else None for loss in given.values()]
-    return {task: root for task, root in zip(given, autograd.stacked_edges(losses) or roots) if root is not None}
+    roots: dict[int, Any] = {}
+    for task, loss in given.items():
+        # Through a stack, each pass would send zeros into the other tasks' heads, as if it reached them.
+        element = joins.element_behind(loss)
+        roots[task] = element.origin if element else loss if loss.requires_grad else None
+    return {task: root for task, root in roots.items() if root is not None}
 
 
 def seed(loss: Tensor, scale: Tensor | None) -> Tensor:
-    return torch.ones_like(loss) if scale is None else torch.ones_like(loss) * scale.to(loss.device)
+    """The scaled loss's gradient at its root."""
+    grad = torch.ones_like(loss) if scale is None else torch.ones_like(loss) * scale.to(loss.device)
+    if (element := joins.element_behind(loss)) is None:
+        return grad
+    (of_whole,) = torch.autograd.grad([loss], [element.whole], [grad], retain_graph=True)
+    return of_whole.flatten()[element.place].reshape(element.shape)
 
 
-def check_heads_are_told_apart(losses: Any, roots: Sequence[Any], whole: autograd.Survey) -> None:
+def check_heads_are_told_apart(roots: Sequence[Any], whole: autograd.Survey) -> None:
     """A mean divides where every task reaches, and so must not be given zeros in place of None."""
-    if autograd.stacked_edges(losses) is None and autograd.derives_from_a_stack(losses):
-        warnings.warn(
-            'Through this tensor of losses every task reaches every head, so reduction="mean" divides the '
-            "heads' gradients too. Pass the losses as a list.",
-            stacklevel=2,
-        )
+    found = [set(joins.joins_behind(root)) for root in roots]
+    by_all = set.intersection(*found) if found else set()
+    for join in {join for of_task in found for _, join in of_task - by_all}:
+        if len({frozenset(map(id, autograd.survey([edge]).leaves)) for edge in joins.inputs_of(join)}) > 1:
+            raise RuntimeError(
+                'reduction="mean" must know which tasks reach each parameter, which torch.stack or torch.cat hides '
+                "when it joins several heads' results. Compute each loss from its own head and pass them in a list, "
+                'or use reduction="sum".'
+            )
     if not whole.compiled_outputs:
         return
     for root in roots:

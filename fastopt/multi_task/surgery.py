@@ -6,8 +6,9 @@ from itertools import compress
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from fastopt.compat.tensors import tensors_in
 from fastopt.core.batch import Batch
 from fastopt.core.docstrings import documented
 from fastopt.core.optimizer import forwarded
@@ -15,12 +16,23 @@ from fastopt.multi_task.declarations import Merge
 from fastopt.multi_task.weighting import Weighting
 from fastopt.multi_task.wrapper import Wrapped, Wrapper
 
+_CANNOT_TAKE_FEWER = (
+    "Some tasks have no gradient here, so the weighting must take the others alone, and it {}. Give every task a loss "
+    "that reaches each of these vectors, or use a weighting for any number of tasks, such as MGDAWeighting()."
+)
+
+
+def _ancestry(function: Any) -> set[str]:
+    """The names of its classes, since fastopt does not import TorchJD."""
+    return {cls.__name__ for cls in type(function).__mro__}
+
 
 class _Foreign(Weighting):
     is_foreign = True
 
     def __init__(self, function: Any) -> None:
         self.function = function
+        self._takes_fewer: Any = None  # the function that was last found to have no state for each task
 
     def check_settings(self) -> None:
         super().check_settings()
@@ -28,7 +40,14 @@ class _Foreign(Weighting):
             raise TypeError(
                 f"weighting must be callable on a Gram matrix, as MGDAWeighting() is, not {self.function!r}."
             )
-        if any(cls.__name__ == "Aggregator" for cls in type(self.function).__mro__):
+        for part in self.function.modules() if isinstance(self.function, nn.Module) else ():
+            # Its other weightings of a matrix, such as the mean, read only the number of rows.
+            if {"_MatrixWeighting", "Stateful"} <= _ancestry(part):
+                raise TypeError(
+                    f"{type(part).__name__} takes the tasks' gradients themselves, and GradientSurgery has only their "
+                    "Gram matrix. Use it with TorchJD's own backward pass, or choose one such as MGDAWeighting()."
+                )
+        if "Aggregator" in _ancestry(self.function):
             raise TypeError(
                 f"{type(self.function).__name__} is an aggregator, which takes the gradients. Pass a weighting, which "
                 f"takes their Gram matrix, such as {type(self.function).__name__}Weighting()."
@@ -38,23 +57,47 @@ class _Foreign(Weighting):
         self._tasks, self._device = tasks, device
 
     def __call__(self, batch: Batch, merge: Merge, sums: Tensor) -> Tensor:
-        grams = merge.gram(sums)
+        self.writes_statistics, grams = False, merge.gram(sums)
         weights = torch.ones_like(grams[:, 0])
-        # With zero gradients any weights will do, and many weightings would give NaN.
-        usable = [] if sums.is_meta else (grams.flatten(1).any(1) & merge.is_finite(sums)).tolist()
-        for merge_group in compress(range(len(usable)), usable):
-            with torch.enable_grad():  # it may solve its problem by gradient descent
-                answer = torch.as_tensor(
-                    self.function(grams[merge_group].clone()), dtype=sums.dtype, device=sums.device
-                )
-            if answer.shape != (merge.tasks,):
-                raise ValueError(
-                    f"The weighting must give {merge.tasks} weights, and gave the shape {tuple(answer.shape)}."
-                )
-            weights[merge_group] = answer
-        # A task without a gradient adds nothing, which zero times an infinite weight would not.
-        weights.masked_fill_((grams.diagonal(dim1=1, dim2=2) == 0) & ~weights.float().isfinite(), 0)
+        # Many weightings would give all the weight to a gradient of zero, or NaN. A lone task keeps its weight of 1.
+        nonzero = [] if sums.is_meta else ((grams.diagonal(dim1=1, dim2=2) != 0) & merge.is_finite(sums)).tolist()
+        tasks_of_groups = [list(compress(range(merge.tasks), flags)) for flags in nonzero]
+        if any(1 < len(tasks) < merge.tasks for tasks in tasks_of_groups) and self._keeps_values_for_tasks():
+            raise ValueError(_CANNOT_TAKE_FEWER.format("keeps a value for each task"))
+        for merge_group, tasks in enumerate(tasks_of_groups):
+            if len(tasks) == merge.tasks > 1:
+                weights[merge_group] = self._weights(grams[merge_group].clone())
+            elif len(tasks) > 1:
+                try:
+                    weights[merge_group, tasks] = self._weights(grams[merge_group][tasks][:, tasks])
+                except (ValueError, IndexError) as error:
+                    raise ValueError(_CANNOT_TAKE_FEWER.format(f"fails on {len(tasks)} tasks ({error})")) from error
         return merge.completed(weights, sums)
+
+    def _weights(self, gram: Tensor) -> Tensor:
+        try:
+            with torch.enable_grad():  # it may solve its problem by gradient descent
+                weights = torch.as_tensor(self.function(gram), dtype=gram.dtype, device=gram.device)
+        finally:
+            self.writes_statistics = bool(self.state_dict().get("weighting"))
+        if weights.shape != (len(gram),):
+            raise ValueError(f"The weighting must give {len(gram)} weights, and gave the shape {tuple(weights.shape)}.")
+        return weights
+
+    def _keeps_values_for_tasks(self) -> bool:
+        """Those of TorchJD would start afresh, without a word, whenever the number of tasks changed."""
+        if not hasattr(self.function, "state_dict") or self.function is self._takes_fewer:
+            return False
+        self._call_once(trial := copy.deepcopy(self.function))
+        if any(self._tasks in tensor.shape for tensor in tensors_in(trial.state_dict())):
+            return True
+        self._takes_fewer = self.function
+        return False
+
+    def _call_once(self, function: Any) -> None:
+        """TorchJD's weightings make their buffers at the first call."""
+        with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []), torch.enable_grad():
+            function(torch.eye(self._tasks, dtype=torch.float64, device=self._device))
 
     def state_dict(self) -> dict[str, Any]:
         # torch.distributed.checkpoint loads a tuple whole. Of a dict, it would load only the keys that a new one has.
@@ -76,12 +119,10 @@ class _Foreign(Weighting):
 
     def _load_into(self, function: Any, saved: dict[str, Any]) -> None:
         state = dict(saved["weighting"])
-        # TorchJD's make their buffers at the first call, and drop them in `reset`.
         if function.state_dict().keys() - state.keys() and hasattr(function, "reset"):
-            function.reset()
+            function.reset()  # which drops its buffers
         if state.keys() - function.state_dict().keys():
-            with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
-                function(torch.eye(self._tasks, dtype=torch.float64, device=self._device))
+            self._call_once(function)
         if state or function.state_dict():
             function.load_state_dict(state)
 
@@ -95,8 +136,8 @@ class GradientSurgery(Wrapper):
         .grad += Σᵢ wᵢ · gᵢ
 
     Args:
-        weighting: A function from G, in float64 and free of the loss scale, to one weight for each task. If it has a
-            `state_dict`, checkpoints hold that.
+        weighting: A function from G, in float64 and free of the loss scale, to one weight for each task. G has only
+            the tasks whose gradient is not zero, and a lone one has the weight 1. Checkpoints hold any `state_dict`.
 
     Example:
         >>> import torch, fastopt

@@ -16,7 +16,7 @@ class Weighting:
     """A method needs only `__call__`. The rest is for one that has settings or running statistics."""
 
     by_norms: ClassVar[bool] = False  # it needs only each tensor's norms, and is called for each batch of tensors
-    writes_statistics: ClassVar[bool] = False  # so that a call cannot be repeated
+    writes_statistics = False  # so that a call cannot be repeated
     is_foreign: ClassVar[bool] = False  # the user's own, which launches none of our kernels and may differ by rank
 
     reduction, group_by = "sum", "model"  # a wrapper sets its own

@@ -28,6 +28,7 @@ from fastopt.compat import (
     fsdp,
     grad_scaler,
     guards,
+    joins,
     matmul_precision,
     modules,
     tensors,
@@ -201,10 +202,12 @@ def test_stacks_and_products_are_recognised():
     x, scale = nn.Parameter(torch.ones(())), torch.tensor(2.0)
     square = x * x
     stack = torch.stack([square, torch.ones(())])
-    edge, constant = autograd.stacked_edges(stack)
-    assert (edge.node, constant, autograd.stacked_edges(square)) == (square.grad_fn, None, None)
-    assert all(map(autograd.derives_from_a_stack, [(stack / 2 + 1).double().view(2) * 2, torch.cat([stack, stack])]))
-    assert not autograd.derives_from_a_stack(square)
+    first, constant = map(joins.element_behind, ((stack / 2 + 1).double().view(2)[-2].exp(), stack.unbind()[1]))
+    assert (first.whole.node, first.place, first.origin.node, first.shape) == (stack.grad_fn, 0, square.grad_fn, ())
+    assert (constant.place, constant.origin, joins.element_behind(square)) == (1, None, None)
+    joined = torch.cat([stack, stack])
+    assert [join for _, join in joins.joins_behind(joined.split(2)[0].sum())] == [joined.grad_fn]
+    assert not list(joins.joins_behind((joined[None] @ torch.ones(4, 2))[0, 0]))
     assert autograd.is_product_with(square * scale, scale) and not autograd.is_product_with(square, scale)
 
 

@@ -29,8 +29,8 @@ class Evening(torch.nn.Module):
         self.register_buffer("squares", None)
 
     def forward(self, gram):
-        self.squares = gram.diagonal() + (0 if self.squares is None else self.squares / 2)
-        return 0.5 + (1 + self.squares).rsqrt()
+        self.squares = gram.trace() + (0 if self.squares is None else self.squares / 2)
+        return 0.5 + (1 + gram.diagonal() + self.squares).rsqrt()
 
 
 def build(cls, params, tasks, lr=0.1, steps=True, **options):

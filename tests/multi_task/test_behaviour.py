@@ -295,7 +295,7 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(cls):
     merged(three_tasks, others, task_gradients(params, 3, 0))
     adam.step()
     before = copy.deepcopy(method.state_dict())
-    for foreign in (adam, three_tasks)[: 1 if cls is fastopt.UPGrad else 2]:  # it keeps nothing for each task
+    for foreign in (adam, three_tasks)[: 2 if cls in METHODS[:4] else 1]:  # the others keep nothing for each task
         with pytest.raises(ValueError, match="cannot load this checkpoint"):
             method.load_state_dict(foreign.state_dict())
     assert_same(method.state_dict(), before)
@@ -353,12 +353,6 @@ def test_the_reference_merges_on_the_meta_device(cls):
     method.backward([params[0].sum() + params[1].sum(), params[0].sum(), params[1].sum()])
     method.merge()
     assert all(tensor.is_meta for tensor in [params[0].grad, params[1].grad, *statistics_of(method)])
-
-
-def test_a_mean_over_a_weighted_stack_warns():
-    params = parameters()
-    with pytest.warns(UserWarning, match="as a list"):
-        build(fastopt.PCGrad, params, 2, reduction="mean").backward(2 * torch.stack([p.sum() for p in params]))
 
 
 def test_optimizers_that_need_more_than_a_gradient_are_refused():

@@ -121,11 +121,57 @@ def test_another_weightings_state_is_refused():
         assert_same(method.state_dict(), before)
 
 
-@pytest.mark.parametrize("weight", [math.inf, math.nan, 1e300])
 @pytest.mark.parametrize("loss", [None, 0.0], ids=["absent", "flat"])
-def test_a_task_without_a_gradient_adds_nothing_whatever_its_weight(weight, loss, backend):
-    (param,) = parameters([(2,)])
-    method = fastopt.GradientSurgery([param], 2, lambda gram: [0.5, weight], backend=backend)
-    method.backward([3 * param[0] + 4 * param[1], None if loss is None else loss * param.sum()])
+@pytest.mark.parametrize("name", ["MGDA", "IMTLG", "AlignedMTL", "Mean"])
+def test_a_weighting_sees_only_the_tasks_that_have_a_gradient(name, loss, backend):
+    aggregation, params, jacobian = pytest.importorskip("torchjd.aggregation"), parameters([(6,)]), randn(2, 6)
+    method = fastopt.GradientSurgery(params, 3, getattr(aggregation, f"{name}Weighting")(), backend=backend)
+    first, last = losses_for(params, jacobian[:, None])
+    method.backward([first, None if loss is None else loss * params[0].sum(), last])
     method.merge()
-    assert param.grad.tolist() == [1.5, 2]
+    assert_close(params[0].grad, getattr(aggregation, name)()(jacobian.double()).float())
+
+
+def test_a_lone_task_has_the_weight_one(backend):
+    shared, head = params = parameters([(2,), (2,)])
+    method = fastopt.GradientSurgery(params, 2, lambda gram: [3, 5], group_by="tensor", backend=backend)
+    method.backward([shared[0], shared[1] + 2 * head.sum()])
+    method.merge()
+    assert (shared.grad.tolist(), head.grad.tolist()) == ([3, 5], [2, 2])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda aggregation: aggregation.GradVacWeighting(),
+        lambda aggregation: aggregation.PCDWeighting(),
+        lambda aggregation: aggregation.CRMOGMWeighting(aggregation.MGDAWeighting()),
+        lambda aggregation: aggregation.ConstantWeighting(torch.ones(3, dtype=torch.float64)),
+        lambda aggregation: lambda gram: [1, 2, 3],
+    ],
+    ids=["GradVac", "PCD", "CRMOGM", "Constant", "a list"],
+)
+def test_one_that_cannot_take_fewer_tasks_is_refused_and_nothing_is_lost(make):
+    params, jacobian = parameters([(6,)]), randn(3, 6)
+    method, expected = (
+        fastopt.GradientSurgery(params, 3, make(pytest.importorskip("torchjd.aggregation"))) for _ in range(2)
+    )
+    *present, absent = losses_for(params, jacobian[:, None])
+    method.backward([*present, None])
+    with pytest.raises(ValueError, match="must take the others alone"):
+        method.merge()
+    method.backward({2: absent})
+    torch.manual_seed(0)
+    method.merge()
+    result = params[0].grad
+    torch.manual_seed(0)
+    assert_same(result, merged(expected, params, jacobian[:, None])[0])
+
+
+@pytest.mark.parametrize("name", ["ExcessMTL", "MoDo", "SDMGrad"])
+def test_one_that_needs_the_gradients_is_refused(name):
+    aggregation = pytest.importorskip("torchjd.aggregation")
+    weighting = getattr(aggregation, f"{name}Weighting")()
+    for each in (weighting, aggregation.CRMOGMWeighting(weighting)):
+        with pytest.raises(TypeError, match=f"{name}Weighting takes the tasks' gradients themselves"):
+            fastopt.GradientSurgery(parameters(), 2, each)
