@@ -111,22 +111,22 @@ def _blend(buffer: Cell, d: tl.tensor, old: tl.tensor, new: tl.tensor, is_on: tl
 
 
 @inline
-def _smooth(tile: tl.tuple, d: tl.tensor, s: Smoothing, so_far: Squares) -> Squares:
+def _smooth(tile: tl.tuple, d: tl.tensor, s: Smoothing) -> Squares:
     weight = load(tile.weight)
     d = _blend(tile.momentum_buffer, plus_share(s.gain * d, s.decay, weight), s.momentum, 1.0, s.has_momentum)
     d = s.correction * _blend(tile.grad_ema, d, s.kept, s.average, s.has_average)
     store(tile.direction, d)
-    return Squares(tl.fma(weight, weight, so_far.weight), tl.fma(d, d, so_far.direction))
+    return Squares(weight, d)
 
 
 @inline
-def chain_raw(tile: tl.tuple, s: Smoothing, so_far: Squares) -> Squares:
-    return _smooth(tile, load(tile.direction) + load(tile.grad), s, so_far)  # one of the two loads as 0
+def chain_raw(tile: tl.tuple, s: Smoothing) -> Squares:
+    return _smooth(tile, load(tile.direction) + load(tile.grad), s)  # one of the two loads as 0
 
 
 @inline
-def chain_smooth(tile: tl.tuple, s: Smoothing, so_far: Squares) -> Squares:
-    return _smooth(tile, load(tile.direction), s, so_far)
+def chain_smooth(tile: tl.tuple, s: Smoothing) -> Squares:
+    return _smooth(tile, load(tile.direction), s)
 
 
 # d ← gain · d / divisor
@@ -194,9 +194,9 @@ def chain_rescale(tile: tl.tuple, s: Rescaling) -> None:
 
 _BUFFERS = {"momentum_buffer": "has_momentum", "grad_ema": "has_average"}
 _SOURCES = {"direction": "from_direction", "grad": "from_grad"}
-_RAW = Sweep(chain_raw, ("weight",), _SOURCES | _BUFFERS, sums=Squares, begin=_begin_raw)
+_RAW = Sweep(chain_raw, ("weight",), _SOURCES | _BUFFERS, sums=Squares, sums_squares=True, begin=_begin_raw)
 _DIVIDE = Sweep(chain_divide, ("direction",), {"divisor": "has_divisor"}, sums=KLSum, begin=_begin_dividing)
-_SMOOTH = Sweep(chain_smooth, ("weight", "direction"), _BUFFERS, sums=Squares, begin=_begin_smooth)
+_SMOOTH = Sweep(chain_smooth, ("weight", "direction"), _BUFFERS, sums=Squares, sums_squares=True, begin=_begin_smooth)
 _STEP = Sweep(chain_step, ("weight", "direction"), overwrites=("output",), sums=Squares, begin=_begin_step)
 _RESCALE = Sweep(chain_rescale, (), {"weight": "is_on"}, begin=_begin_rescaling)
 

@@ -103,7 +103,8 @@ def _header(batch: Batch, step: Step) -> Header:
         return Header(*scaling)
     max_norm, skip_nonfinite, grad_norm = step.clipping
     is_writable = grad_norm.dtype == torch.float32 and grad_norm.device == batch.device
-    return Header(*scaling, True, address_of(grad_norm if is_writable else None), max_norm, skip_nonfinite)
+    address = address_of(grad_norm if is_writable else None)
+    return Header(*scaling, True, address, max_norm, skip_nonfinite, step.clipping.largest_square)
 
 
 def _variant(rule: Rule, batch: Batch, configs: Sequence[Any]) -> str | None:

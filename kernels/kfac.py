@@ -1,4 +1,4 @@
-"""K-FAC around its products: 24 bytes a float32 element for the moments, 12 for the norms and 12 for the step."""
+"""K-FAC around its products: 24 bytes a float32 element for the moments, 20 for the norms and 12 for the step."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from fastopt.kernels.precision import load, store
 from fastopt.kernels.rule import OnStacks, Rule
 from fastopt.kernels.runtime import inline
 from fastopt.kernels.sweep import Sweep
-from fastopt.kernels.trust_ratio import root
+from fastopt.kernels.trust_ratio import large_root
 
 
 class Scalars(NamedTuple):
@@ -67,15 +67,21 @@ def _multiply(blocks: list[Tensor], matrix: Tensor, out: Tensor) -> None:
 
 
 @inline
-def kfac_norms(tile: tl.tuple, s: Scalars, so_far: Squares) -> Squares:
-    u, d = adam.direction(load(tile.exp_avg), load(tile.exp_avg_sq), s.direction), load(tile.direction)
-    return Squares(tl.fma(u, u, so_far.adam), tl.fma(d, d, so_far.kfac))
+def held_still(direction: tl.tensor, grad: tl.tensor, moment: tl.tensor) -> tl.tensor:
+    return tl.where((grad == 0) & (moment == 0), 0.0, direction)
+
+
+@inline
+def kfac_norms(tile: tl.tuple, s: Scalars) -> Squares:
+    d = held_still(load(tile.direction), load(tile.grad), load(tile.exp_avg))
+    store(tile.direction, d)
+    return Squares(adam.direction(load(tile.exp_avg), load(tile.exp_avg_sq), s.direction), d)
 
 
 @inline
 def _begin_step(s: Scalars, squares: Squares, state: tl.tuple, numel: tl.tensor) -> Grafting:
-    d_norm = root(squares.kfac)
-    return Grafting(s, root(squares.adam) / d_norm, d_norm == 0, d_norm != 0)
+    d_norm = large_root(squares.kfac)
+    return Grafting(s, large_root(squares.adam) / d_norm, d_norm == 0, d_norm != 0)
 
 
 @inline
@@ -91,7 +97,7 @@ _SOURCES = dict.fromkeys(_MOMENTS, "by_adam") | {"direction": "by_kfac"}
 _SWEEPS = (
     Sweep(kfac_moments, reads=("grad", *_MOMENTS), overwrites=("direction",)),
     OnStacks(lambda direction, c, states: precondition(direction, states)),
-    Sweep(kfac_norms, reads=(*_MOMENTS, "direction"), sums=Squares),
+    Sweep(kfac_norms, reads=("grad", *_MOMENTS, "direction"), sums=Squares, sums_squares=True),
     Sweep(kfac_step, reads=("weight",), reads_if=_SOURCES, begin=_begin_step, backwards=True),
 )
 # Long rounds keep their four launches few beside the products, even for layers of 4,096 × 4,096.

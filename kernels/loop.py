@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from fastopt.core.declarations import BLOCK
+from fastopt.core.declarations import BLOCK, SHRINKING
 from fastopt.kernels import access, noise, sums
 from fastopt.kernels.precision import Cell, Stored
 from fastopt.kernels.runtime import INTERPRETED, inline
 
-_BLOCK = tl.constexpr(BLOCK)
+_BLOCK, _SHRINKING = tl.constexpr(BLOCK), tl.constexpr(SHRINKING)
 _SKIPS_EMPTY_TILES = tl.constexpr(INTERPRETED)  # which cost the interpreter as much as full ones
 
 
@@ -107,8 +107,15 @@ def run(
     else:
         axes = [access.column(work.row, name, LAYOUT) for name in LOOP.axes()]
         totals = _loop(_Elements(addresses, start, length, axes, common), scalars, LOOP, False)
-    for entry in tl.static_range(0 if LOOP.sums is None else len(totals)):
-        total = tl.sum(totals[entry], 0, keep_dims=True)
+    ENTRIES: tl.constexpr = LOOP.entries
+    for entry in tl.static_range(ENTRIES):
+        if LOOP.sums_squares:
+            plain, shrunk = tl.sum(totals[0][entry], 0, keep_dims=True), tl.sum(totals[1][entry], 0, keep_dims=True)
+            total = tl.where(
+                plain < float("inf"), plain.to(tl.float64), shrunk.to(tl.float64) * (1 / _SHRINKING) * (1 / _SHRINKING)
+            )
+        else:
+            total = tl.sum(totals[entry], 0, keep_dims=True)
         if not LOOP.by_matrix:  # a matrix's sums are over its own shards only, and not over their replicas
             total = tl.where(access.column(work.row, "counted", LAYOUT), total, 0.0)
         sums.store_partials(partials, entry, work.index, total)
@@ -119,6 +126,8 @@ def _loop(elements: _Elements, scalars: tl.tuple, LOOP: tl.constexpr, WIDE: tl.c
     zeros, at = tl.full([LOOP.tile], 0.0, tl.float32), elements.length * 0
     # Triton cannot pass an empty tuple out of a branch.
     totals = (zeros,) if LOOP.sums is None else LOOP.sums.cls(*[zeros for _ in LOOP.sums.names()])
+    if LOOP.sums_squares:
+        totals = (totals, totals)  # of the values, and of the values after shrinking
     loaded = [_fetch(elements, at, ahead, scalars, LOOP, WIDE) for ahead in LOOP.tiles(WIDE)]
     while at < elements.length:
         for each in tl.static_range(len(loaded)):
@@ -204,12 +213,33 @@ def _update(
     cells = LOOP.Tile(*[_cell(stored, hashes, elements.common, name, LOOP) for name in LOOP.cells()])
     if LOOP.sums is None:
         LOOP.update(cells, scalars)
+    elif LOOP.sums_squares:
+        values, mask = LOOP.update(cells, scalars), at + offsets < elements.length
+        totals = (
+            _plus_squares(totals[0], values, 1.0, mask, LOOP),
+            _plus_squares(totals[1], values, _SHRINKING, mask, LOOP),
+        )
     else:
         added, mask = LOOP.update(cells, scalars, totals), at + offsets < elements.length
         totals = LOOP.sums.cls(
             *[tl.where(mask, LOOP.get(added, name), LOOP.get(totals, name)) for name in LOOP.sums.names()]
         )
     return totals
+
+
+@inline
+def _plus_squares(
+    totals: tl.tuple, values: tl.tuple, FACTOR: tl.constexpr, mask: tl.tensor, LOOP: tl.constexpr
+) -> tl.tuple:
+    return LOOP.sums.cls(
+        *[_plus_square(LOOP.get(totals, name), LOOP.get(values, name), FACTOR, mask) for name in LOOP.sums.names()]
+    )
+
+
+@inline
+def _plus_square(total: tl.tensor, value: tl.tensor, FACTOR: tl.constexpr, mask: tl.tensor) -> tl.tensor:
+    term = tl.where(mask, value, 0.0) * FACTOR
+    return tl.fma(term, term, total)
 
 
 @inline

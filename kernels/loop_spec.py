@@ -29,6 +29,7 @@ class LoopSpec(Constant):
         self.name, self.dtype, self.part = sweep.update.__name__, layout.dtype, layout.part
         self.sums: Any = sweep.sums and record_of(sweep.sums)
         self.entries = self.sums.words if self.sums else 0
+        self.sums_squares = sweep.sums_squares
         self._unread = sweep.overwrites
 
         cells = sweep.columns
@@ -67,7 +68,7 @@ class LoopSpec(Constant):
         self.tiles_at_once = 1 if INTERPRETED else _ELEMENTS_PER_THREAD // self.width * more
         code = [getattr(function, "cache_key", None) for function in (self.update, self.begin)]
         noise = list(map(self.noise_factor, cells))
-        geometry = (by_matrix, self.width, self.tile, self.tiles_at_once, self._kinds, noise)
+        geometry = (by_matrix, self.sums_squares, self.width, self.tile, self.tiles_at_once, self._kinds, noise)
         self._identify(self.name, code, self.sums, self._conditions, self._unread, self.backwards, geometry, layout)
 
     def cells(self) -> Any:

@@ -10,7 +10,7 @@ from fastopt.kernels.precision import load, store
 from fastopt.kernels.rule import OnStacks, Rule
 from fastopt.kernels.runtime import inline
 from fastopt.kernels.sweep import Sweep
-from fastopt.kernels.trust_ratio import root
+from fastopt.kernels.trust_ratio import large_root
 
 
 class Momentum(NamedTuple):
@@ -56,15 +56,15 @@ def momentum_and_update(tile: tl.tuple, s: Momentum) -> tuple:
 
 
 @inline
-def muon_norm(tile: tl.tuple, s: Scalars, so_far: Square) -> Square:
+def muon_norm(tile: tl.tuple, s: Scalars) -> Square:
     """Sum ‖U‖² and store nothing, so that the next sweep has U from a momentum that 8 bits have not rounded."""
     _, update = momentum_and_update(tile, s.momentum)
-    return Square(tl.fma(update, update, so_far.update))
+    return Square(update)
 
 
 @inline
 def begin_normalising(s: Scalars, square: Square, state: tl.tuple, numel: tl.tensor) -> Normalising:
-    return Normalising(s.momentum, 1.0 / tl.maximum(root(square.update), s.eps))
+    return Normalising(s.momentum, 1.0 / tl.maximum(large_root(square.update), s.eps))
 
 
 @inline
@@ -80,7 +80,7 @@ def muon_step(tile: tl.tuple, s: Scalars) -> None:
 
 
 _SWEEPS = (
-    Sweep(muon_norm, reads=("grad", "momentum_buffer"), sums=Square),
+    Sweep(muon_norm, reads=("grad", "momentum_buffer"), sums=Square, sums_squares=True),
     Sweep(muon_momentum, reads=("grad", "momentum_buffer"), overwrites=("x",), begin=begin_normalising),
     OnStacks(lambda x, c, states: newton_schulz.iterate(x, c.polynomials), settings=("polynomials",)),
     Sweep(muon_step, reads=("weight", "x")),

@@ -3,22 +3,17 @@
 import torch
 import triton.language as tl
 
+from fastopt.core.declarations import FADING_NORM
 from fastopt.kernels import newton_schulz
-from fastopt.kernels.kfac import precondition
-from fastopt.kernels.muon import (
-    Momentum,
-    Normalising,
-    Scalars,
-    Square,
-    begin_normalising,
-    momentum_and_update,
-    muon_step,
-)
+from fastopt.kernels.kfac import held_still, precondition
+from fastopt.kernels.muon import Momentum, Normalising, Scalars, Square, begin_normalising, momentum_and_update
 from fastopt.kernels.precision import load, store
 from fastopt.kernels.rule import OnStacks, Rule
 from fastopt.kernels.runtime import inline
 from fastopt.kernels.sweep import Sweep
 from fastopt.kernels.trust_ratio import root
+
+_FADING_NORM = tl.constexpr(FADING_NORM)
 
 
 @inline
@@ -35,8 +30,8 @@ def orthogonal_momentum(tile: tl.tuple, s: Scalars) -> None:
 
 
 @inline
-def direction_norm(tile: tl.tuple, s: Scalars, so_far: Square) -> Square:
-    return Square(tl.fma(load(tile.direction), load(tile.direction), so_far.update))
+def direction_norm(tile: tl.tuple, s: Scalars) -> Square:
+    return Square(load(tile.direction))
 
 
 @inline
@@ -52,16 +47,22 @@ def orthogonal_norm(tile: tl.tuple, s: Scalars, so_far: Square) -> Square:
 @inline
 def _begin_step(s: Scalars, square: Square, state: tl.tuple, numel: tl.tensor) -> Scalars:
     norm = root(square.update)
-    return Scalars(s.momentum, s.eps, s.kept, tl.where(norm == 0, 0.0, s.rate / norm))
+    return Scalars(s.momentum, s.eps, s.kept, s.rate / tl.where(norm < _FADING_NORM, _FADING_NORM, norm))
+
+
+@inline
+def orthogonal_step(tile: tl.tuple, s: Scalars) -> None:
+    x = held_still(load(tile.x), load(tile.grad), load(tile.momentum_buffer))
+    store(tile.weight, tl.fma(-s.rate, x, s.kept * load(tile.weight)))
 
 
 _SWEEPS = (
     Sweep(orthogonal_momentum, reads=("grad", "momentum_buffer"), overwrites=("direction",)),
     OnStacks(lambda direction, x, c, states: precondition(direction, states)),
-    Sweep(direction_norm, reads=("direction",), sums=Square),
+    Sweep(direction_norm, reads=("direction",), sums=Square, sums_squares=True),
     Sweep(normalise_direction, reads=("direction",), overwrites=("x",), begin=begin_normalising),
     OnStacks(lambda direction, x, c, states: newton_schulz.iterate(x, c.polynomials), settings=("polynomials",)),
     Sweep(orthogonal_norm, reads=("x",), sums=Square),
-    Sweep(muon_step, reads=("weight", "x"), begin=_begin_step),
+    Sweep(orthogonal_step, reads=("weight", "x", "grad", "momentum_buffer"), begin=_begin_step),
 )
 RULE = Rule(Scalars, prepare, _SWEEPS, scratch={"direction": torch.float32, "x": torch.float16}, stacks_in_a_round=4)

@@ -20,6 +20,7 @@ class Header(NamedTuple):
     grad_norm: Address = 0
     max_norm: float = math.inf
     skip_nonfinite: bool = False
+    largest_square: float = math.inf  # a larger G² counts as infinite
 
 
 class _GradientSums(NamedTuple):
@@ -27,12 +28,11 @@ class _GradientSums(NamedTuple):
 
 
 @inline
-def _add_square(tile: tl.tuple, scalars: tl.tuple, so_far: _GradientSums) -> _GradientSums:
-    grad = load(tile.grad)
-    return _GradientSums(tl.fma(grad, grad, so_far.square))
+def _gradient(tile: tl.tuple, scalars: tl.tuple) -> _GradientSums:
+    return _GradientSums(load(tile.grad))
 
 
-GRADIENT_NORM = Sweep(_add_square, reads=("grad",), sums=_GradientSums)
+GRADIENT_NORM = Sweep(_gradient, reads=("grad",), sums=_GradientSums, sums_squares=True)
 
 
 @triton.jit
@@ -52,7 +52,8 @@ def prepare_scalars(
     header = access.header(table, LAYOUT)
     factor = 1.0 / access.scalar_at(header.grad_scale, tl.float32, 1.0).to(tl.float64)
     skip = access.scalar_at(header.found_inf, tl.float32, 0.0) != 0
-    norm = tl.sqrt(tl.load(grad_square, mask=header.has_norm, other=0.0))
+    square = tl.load(grad_square, mask=header.has_norm, other=0.0)
+    norm = tl.where(square > header.largest_square, float("inf"), tl.sqrt(square))
     tl.store(header.grad_norm.to(tl.pointer_type(tl.float32)), norm, (header.grad_norm != 0) & (tl.program_id(0) == 0))
     skip = tl.where(norm < float("inf"), skip, tl.where(header.skip_nonfinite, True, skip))
     clipped = tl.where(norm <= header.max_norm, factor, factor / (norm / header.max_norm))

@@ -5,10 +5,14 @@ The first updates the moments and sums the squares. The second works u out again
 
 from typing import NamedTuple
 
+import torch
 import triton.language as tl
 
+from fastopt.core.declarations import SHRINKING
 from fastopt.kernels.precision import Cell, store, with_true_zeros
 from fastopt.kernels.runtime import inline
+
+_SHRINKING, _LARGEST = tl.constexpr(SHRINKING), tl.constexpr(torch.finfo(torch.float32).max)
 
 
 class Squares(NamedTuple):
@@ -40,3 +44,10 @@ def trust_ratio(
 def root(square: tl.tensor) -> tl.tensor:
     """The root in float32, so that a square that underflows there counts as zero, as in the originals."""
     return tl.sqrt(square.to(tl.float32))
+
+
+@inline
+def large_root(square: tl.tensor) -> tl.tensor:
+    """`root`, for a square that may overflow in float32. It is at most the largest finite number."""
+    large = root(square * _SHRINKING * _SHRINKING) * (1 / _SHRINKING)
+    return tl.where(square > _LARGEST, tl.minimum(large, _LARGEST), root(square))

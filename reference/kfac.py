@@ -18,7 +18,7 @@ from torch import Tensor
 
 from fastopt.core.declarations import STEP, Algorithm, Decay, NonNegative, Rate
 from fastopt.reference.adam import MOMENTS, adam_direction
-from fastopt.reference.engine.norms import NeedsNorms, norms
+from fastopt.reference.engine.norms import NeedsNorms, large_norms
 from fastopt.reference.engine.scalars import add_scaled, cond
 
 
@@ -55,11 +55,17 @@ def _times_blocks(matrix: Tensor, blocks: list[Tensor]) -> Tensor:
     return torch.cat([strip @ block.T for block, strip in zip(blocks, columns)], dim=1)
 
 
+def hold_still(direction: Tensor, grad: Tensor, moment: Tensor) -> None:
+    """The inverses mix a layer's elements, and would move those whose gradients the user masks."""
+    direction.masked_fill_((grad == 0) & (moment == 0), 0)
+
+
 def kfac(weight: Tensor, grad: Tensor, state: Any, c: Config) -> NeedsNorms[None]:
     u = adam_direction(grad, state, c)  # m̂ / (√v̂ + ε), after updating m and v
     d = preconditioned(state.exp_avg, state.inverses)  # (Ḡ + δI)⁻¹ · m · (Ā + δI)⁻¹
+    hold_still(d, grad, state.exp_avg)
     # θ ← (1 − lr · λ)θ − lr · ‖u‖ · d / ‖d‖, or AdamW's step if d is zero
-    u_norm, d_norm = yield from norms(u, d)
+    u_norm, d_norm = yield from large_norms(u, d)
     weight.mul_(1 - c.lr * c.weight_decay)
     add_scaled(weight, cond(d_norm == 0, lambda: u, lambda: d.mul_(u_norm / d_norm)), -c.lr)
 

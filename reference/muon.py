@@ -7,6 +7,7 @@ import functools
 import math
 from typing import Annotated, Any, Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fastopt.core import checks
@@ -46,7 +47,7 @@ def muon(weight: Tensor, grad: Tensor, state: Any, c: Config) -> None:
 def orthogonalised(x: Tensor, polynomials: tuple[Polynomial, ...], eps: float) -> Tensor:
     """X = U / max(‖U‖, ε), and then the Newton–Schulz iteration. A tall matrix is transposed, so that A is small."""
     is_tall = x.shape[0] > x.shape[1]
-    x = (x.T if is_tall else x) / squared_norm(x).sqrt().clamp(min=eps).to(x.dtype)
+    x = (x.T if is_tall else x) / squared_norm(x).sqrt().clamp(eps, torch.finfo(x.dtype).max).to(x.dtype)
     for a, b, k in polynomials:
         gram = x @ x.T
         # X ← aX + (bA + kA²)X, with A = XXᵀ

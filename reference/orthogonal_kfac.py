@@ -9,10 +9,10 @@ from typing import Annotated, Any, NamedTuple
 from torch import Tensor
 
 from fastopt.core import checks
-from fastopt.core.declarations import Algorithm, Fraction, NonNegative, Rate
+from fastopt.core.declarations import FADING_NORM, Algorithm, Fraction, NonNegative, Rate
 from fastopt.reference.engine.norms import NeedsNorms, norms
-from fastopt.reference.engine.scalars import add_scaled, cond
-from fastopt.reference.kfac import preconditioned
+from fastopt.reference.engine.scalars import add_scaled, at_least
+from fastopt.reference.kfac import hold_still, preconditioned
 from fastopt.reference.muon import MOMENTUM, orthogonalised
 
 
@@ -32,7 +32,9 @@ def orthogonal_kfac(weight: Tensor, grad: Tensor, state: Any, c: Config) -> Need
     x = orthogonalised(update, c.polynomials, c.eps)
     # θ ← (1 − lr · λ)θ − lr · 0.2 · √(rows · columns) · X / ‖X‖, a step whose root mean square is about AdamW's
     (x_norm,) = yield from norms(x)
-    gain = cond(x_norm == 0, lambda: 0.0, lambda: 0.2 * math.sqrt(weight.numel()) / x_norm)
+    gain = 0.2 * math.sqrt(weight.numel()) / at_least(x_norm, FADING_NORM)
+    state.round_moments()
+    hold_still(x, grad, state.momentum_buffer)
     weight.mul_(1 - c.lr * c.weight_decay)
     add_scaled(weight, x, -c.lr * gain)
 

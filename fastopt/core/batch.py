@@ -48,6 +48,7 @@ class Signature(NamedTuple):
     stochastic: bool = False  # whether the weights are rounded stochastically
     algorithm: str = ""  # the name of the first-order algorithm, if there is one
     matrix_form: MatrixForm | None = None  # for an algorithm that is not element-wise
+    replicated: bool = False  # whether all ranks of the `clip_group` have these parameters
 
     def describes(self, param: Tensor) -> bool:
         found = (param.device, param.dtype, sharding.mesh_of(param), is_plain(sharding.local(param)))
@@ -80,6 +81,7 @@ class Batch:
         self.merge_groups = self._pick(list(operands.merge_groups)) if operands.merge_groups else []
         # False where another rank adds the same values to a sum.
         self.counted = [mesh_sum is None or mesh_sum.counts(param) for param in self.params]
+        self.mesh_ranks = frozenset(() if signature.mesh is None else signature.mesh.mesh.flatten().tolist())
         form = signature.matrix_form
         self.matrices = [] if form is None else [matrices_of(param, form) for param in self.params]
         self.peers: Any = None  # the ranks that hold the matrices' other shards

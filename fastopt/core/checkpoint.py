@@ -12,7 +12,7 @@ from fastopt.compat import fsdp
 from fastopt.compat.tensors import map_tensors
 from fastopt.core import checks, sharding, validation
 from fastopt.core.declarations import Group, Slot
-from fastopt.core.formats import LARGEST_SEED, REMAINDER, SEED, suits_8_bits
+from fastopt.core.formats import LARGEST_SEED, REMAINDER, SEED, has_a_stray_remainder, suits_8_bits
 from fastopt.core.loan import Loan
 from fastopt.core.model import first_places
 from fastopt.core.state import Member, MemberOf, StateKeeper, States, differs
@@ -155,13 +155,21 @@ def validated(
         if state or states.get(param):
             member = member_of(param, group_of[param])
             state, slots = keeper.formats.as_saved(state, member.slots)
-            validation.check_state(param, state, slots)
-            loaded.append((member, state))
+            validation.check_state(param, state, (*slots, REMAINDER) if has_a_stray_remainder(param, state) else slots)
+            loaded.append((member, _with_the_loaded_remainder(member, state, states)))
             as_saved.append((member._replace(slots=tuple(slots)), state))
     if loan:
         _check_moments_arrived(as_saved, states, loan, keeper.counter)
     indices = {key for group in saved["param_groups"] for key in group["params"]}
     return Loaded(groups, loaded, {key: value for key, value in saved["state"].items() if key not in indices})
+
+
+def _with_the_loaded_remainder(member: Member, saved: dict[str, Any], states: States) -> dict[str, Any]:
+    """A float32 run's checkpoint has no remainder, and one from before any step is `load_float32_state_dict`'s."""
+    own = (states.get(member.param) or {}).get(REMAINDER.key)
+    if REMAINDER not in member.slots or REMAINDER.key in saved or own is None or not is_blank([member], states, ()):
+        return saved
+    return saved | {REMAINDER.key: own}
 
 
 def _check_moments_arrived(

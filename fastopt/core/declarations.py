@@ -35,6 +35,8 @@ def scalar_dtype(device: torch.device) -> torch.dtype:
 
 
 # The elements that share a scale in 8 bits. They follow the logical order, so as to be the same in any memory format.
+SHRINKING = 2.0**-80  # float32 can add up the squares of any finite numbers times this
+FADING_NORM = 0.5  # Muon's X has a norm of about 0.7 or more, until its U is below ε and the step is to fade
 BLOCK = 32
 
 

@@ -48,6 +48,11 @@ class Formats:
         return saved, slots
 
 
+def has_a_stray_remainder(param: Tensor, state: dict[str, Any]) -> bool:
+    """Whether the parameter has left 16 bits, and its remainder has not yet been added to it."""
+    return param.dtype in (torch.float32, torch.float64) and isinstance(state.get(REMAINDER.key), Tensor)
+
+
 def codes_and_scales(slot: Slot) -> tuple[Slot, Slot]:
     """The two slots of an 8-bit moment. They have new keys, or `dcp.load` would take codes for moments."""
     dtype = torch.int8 if slot.moment == 1 else torch.uint8

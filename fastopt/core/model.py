@@ -14,7 +14,6 @@ from torch.nn.parallel import DistributedDataParallel
 from fastopt.compat import ddp, fsdp, modules
 from fastopt.core import sharding
 from fastopt.core.declarations import Group
-from fastopt.core.notices import Notices
 
 
 class Model:
@@ -29,6 +28,7 @@ class Model:
         self.module, self._is_needed = module, is_needed
         self._wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
         self._has_looked_inside = self._is_listening = False
+        self._at_first = set(map(id, self.parameters()))
 
     def __reduce__(self) -> tuple:
         return Model, (self.module if self._is_needed else None, self._is_needed)
@@ -78,14 +78,19 @@ class Model:
                 self._wrappers.update([module] if isinstance(module, DistributedDataParallel) else ddp.composed(module))
         return self._wrappers
 
-    def warn_if_only_others_train(self, params: Sequence[Tensor], notices: Notices) -> None:
-        if self.module is None or any(param.grad is not None for param in params):
+    def refuse_if_only_newer_ones_train(self, owner: str, params: Sequence[Tensor]) -> None:
+        """`params` are the optimizer's. Older ones of the model may be another optimizer's, as in a GAN."""
+        if self.module is None or any(param.grad is not None and param.requires_grad for param in params):
             return
-        if any(param.grad is not None for param in self.module.parameters()):
-            notices.say(
-                f"{notices.owner} trains nothing: the model has gradients, and none of the optimizer's own parameters "
-                "does. The model's have been added or replaced since it was built, as by TRL's peft_config, "
-                "fully_shard or to_empty. Build the optimizer after that."
+        present = self.parameters()
+        own, in_the_model = set(map(id, params)), set(map(id, present))
+        newer = (param for param in present if id(param) not in self._at_first and id(param) not in own)
+        can_train = any(param.requires_grad and id(param) in in_the_model for param in params)
+        if not can_train and any(param.grad is not None for param in newer):
+            raise RuntimeError(
+                f"{owner} would train nothing: its own parameters are frozen or no longer in the model, and newer ones "
+                "have the gradients. They were added or replaced after it was built, as by TRL's peft_config, "
+                "fully_shard or to_empty. Build the optimizer after that, or give them to it with add_param_group."
             )
 
 

@@ -16,13 +16,14 @@ from fastopt.core import backends, checkpoint, checks, cuda, validation
 from fastopt.core.batch import Operands
 from fastopt.core.checkpoint import Reading, StateDict
 from fastopt.core.declarations import Group
-from fastopt.core.formats import REMAINDER, Formats
+from fastopt.core.formats import REMAINDER, Formats, has_a_stray_remainder
 from fastopt.core.loan import Loan
 from fastopt.core.model import Model
 from fastopt.core.notices import Notices
 from fastopt.core.plan import Plan, Planner
 from fastopt.core.replacement import Roster
 from fastopt.core.state import Member, State, StateKeeper, has_form, store
+from fastopt.core.writing import Writing
 
 
 def forwarded(*path: str) -> Any:
@@ -61,6 +62,7 @@ class Optimizer(torch.optim.Optimizer):
         self._model = Model(model, self._needs_the_model)
         self._roster, self._keeper, self._loan = Roster(), StateKeeper(formats, self._counter), Loan()
         self._planner = Planner(self._dtypes, self._needs_whole_tensors, self._notices)
+        self._writing = Writing()
         self._check_run_settings()
         self._check_group(defaults)
         make_step_lean(type(self))
@@ -173,6 +175,21 @@ class Optimizer(torch.optim.Optimizer):
                     yield self._member(param, group)
 
     # A step
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients. After a step that an error interrupted, it also lets the run go on from there.
+
+        Example:
+            >>> import torch, fastopt
+            >>> model = torch.nn.Linear(8, 2)
+            >>> optimizer = fastopt.AdamW(model.parameters())
+            >>> model(torch.randn(4, 8)).square().mean().backward()
+            >>> optimizer.zero_grad()
+            >>> model.weight.grad is None
+            True
+        """
+        super().zero_grad(set_to_none)
+        self._writing.end()
 
     def _planned(self, operands: Operands, *context: Any) -> Plan:
         """The plan for these operands, bound to them. It refuses a bad tensor before any state changes.
@@ -319,6 +336,9 @@ class Optimizer(torch.optim.Optimizer):
         if commit_own is not None:
             commit_own()
         self._planner.follow_load(states, keeper.counters(groups))
+        if any(has_a_stray_remainder(member.param, state) for member, state in loaded.states):
+            self._planner.plan = None  # a new one adds it to the weight
+        self._writing.end()
 
     # Copies
 

@@ -105,6 +105,7 @@ class Planner:
             SEED in member.slots,
             member.algorithm,
             None if member.has_many_matrices is None else matrices.form_of(owner, param, member.has_many_matrices),
+            member.is_replicated,
         )
 
     def _check(self, param: Tensor) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastopt.core import checks, sharding
 from fastopt.core.declarations import Group, Slot, blocked_axis, group_counter, scales_shape
-from fastopt.core.formats import REMAINDER, Formats
+from fastopt.core.formats import REMAINDER, Formats, has_a_stray_remainder
 from fastopt.core.strides import lies_like
 
 States = MutableMapping[Any, dict[str, Any]]  # `Optimizer.state`, which the user may replace
@@ -24,6 +24,7 @@ class Member(NamedTuple):
     slots: tuple[Slot, ...]
     algorithm: str = ""  # the name of the first-order algorithm, if there is one
     has_many_matrices: bool | None = None  # None if the algorithm is element-wise
+    is_replicated: bool = False  # whether all ranks of the `clip_group` have it
 
 
 MemberOf = Callable[[Tensor, Group], Member]
@@ -58,6 +59,9 @@ class StateKeeper:
         """
         state = self.formats.converted(param, state or {}, slots)
         conformed = {key: value for key, value in state.items() if key != REMAINDER.key}
+        # The weights that it belongs to may be loaded later, so it waits for a step. All shards keep the same keys.
+        if has_a_stray_remainder(param, state) and (sharding.is_sharded_type(param) or differs(state[REMAINDER.key])):
+            slots = (*slots, REMAINDER)
         for slot in slots:
             conformed[slot.key] = conform(param, value_in(state, slot), slot, taken)
         return conformed

@@ -1,4 +1,4 @@
-"""The part of an optimizer that hears from the model, and knows whether a step may be taken on what it has heard."""
+"""The part of an optimizer that hears from the model."""
 
 from collections.abc import Collection
 from typing import Any, Generic, TypeVar
@@ -14,11 +14,8 @@ OwnListener = TypeVar("OwnListener", bound=Listener)
 
 
 class Hooks(Generic[OwnListener]):
-    """The optimizer sets `is_writing` before a step's first write, and wraps `step` in `then(mark_complete)`."""
-
     def __init__(self, owner: str, model: Model, listener: OwnListener) -> None:
         self._owner, self._model, self.listener = owner, model, listener
-        self.is_writing = False
 
     def close(self) -> None:
         """Remove the optimizer's hooks from the model, as deleting the optimizer does. It cannot step afterwards.
@@ -31,30 +28,13 @@ class Hooks(Generic[OwnListener]):
         self.listener.close()
         self.listener.reset()
 
-    def forget_gradients(self) -> None:
-        self.listener.forget_gradients()
-        self.is_writing = False
-
-    def start_anew(self) -> None:
-        self.listener.reset()
-        self.is_writing = False
-
-    def check_can_step(self) -> None:
+    def refuse_if_closed(self) -> None:
         if not self.listener.close.alive:
             raise RuntimeError(f"This {self._owner} has been closed. Build a new one, and load its state_dict().")
-        if self.is_writing:
-            raise RuntimeError(
-                f"An error interrupted {self._owner}'s last step after it had begun to write, so some or all layers "
-                "have taken that step. Load a checkpoint, or call the optimizer's zero_grad() to go on from here."
-            )
 
     def ddp_wrappers(self) -> Collection[Any]:
         """A wrapper outside the model shows only when the layers run inside it, and the listener notes that."""
         return {*self._model.ddp_wrappers(), *self.listener.ddp_wrappers}
-
-
-def mark_complete(optimizer: Any) -> None:
-    optimizer._hooks.is_writing = False
 
 
 def refuse_shards(owner: str, model: nn.Module, advice: str) -> None:

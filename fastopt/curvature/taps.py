@@ -40,6 +40,9 @@ class Listener:
         self._handles: list[Any] = []
         self.close = weakref.finalize(self, _remove, self._handles)
 
+    def is_tapping(self, layer: Any) -> bool:
+        return self.active
+
     def site_for(self, layer: Any, x: Tensor, output: Any) -> Site | None:
         raise NotImplementedError
 
@@ -123,7 +126,7 @@ class _Hook(modules.HiddenHook):
         listener = self.listener()
         if listener is not None and not torch.compiler.is_compiling() and torch.is_grad_enabled():
             _refuse_capture(module)  # on every step, since a graph also serves those that measure
-        if listener is None or not listener.active or torch.jit.is_tracing() or is_exporting():
+        if listener is None or not listener.is_tapping(self.layer) or torch.jit.is_tracing() or is_exporting():
             return None
         if not torch.is_grad_enabled() and (torch.compiler.is_compiling() or not autograd.is_inside_a_function()):
             return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from operator import attrgetter
 from typing import Any, ClassVar
 
@@ -37,6 +38,7 @@ class FirstOrderOptimizer(Optimizer):
         skip_nonfinite: Whether a step whose G is not finite changes nothing, not even a counter. It suits bfloat16
             runs, which have no scaler to do that.
         clip_group: The process group over which to add up G², if each rank's optimizer has only some of the gradients.
+            Give plain tensors that all of its ranks have a group with `"replicated": True`, so that they count once.
         ema_decay: The share of its old value that a running average of each weight keeps at a step, or `None` for no
             average. If it is given it becomes a key of each group. `using_ema_weights` puts the average into the model.
         fused_amp: Whether the step itself unscales the gradients and skips after an overflow when a `GradScaler` calls
@@ -109,6 +111,7 @@ class FirstOrderOptimizer(Optimizer):
             >>> optimizer.step()
         """
         self._weights.refuse_inside_a_block("step")
+        self._writing.refuse_if_interrupted(self._notices.owner)  # before a closure clears the gradients
         result = run_closure(closure)
         self._step()
         return result
@@ -116,11 +119,12 @@ class FirstOrderOptimizer(Optimizer):
     @never_compiled  # addresses cannot be traced
     def _step(self) -> None:
         self._update()
+        self._writing.end()
 
-    def _update(self, host_states: Mapping[int, Any] = {}, before_writing: Callable[[], None] | None = None) -> Step:
+    def _update(self, host_states: Mapping[int, Any] = {}) -> Callable[[], Tensor | None]:
         """Read the settings, bind the plan, build what it runs, and only then write.
 
-        `before_writing` is called once nothing more can be refused.
+        It returns a function that says whether the step was skipped, as `clipping.is_skipped` does.
         """
         parts, ema_decays = self._parts(), weights.ema_decays(self.param_groups)
         limits = clipping.limits(self.max_grad_norm, self.skip_nonfinite)
@@ -139,21 +143,21 @@ class FirstOrderOptimizer(Optimizer):
             step = Step(*scale_and_overflow(self), clip, ema_decays, shortcut, self._replicas, host_states)
             driver.dry_run(plan, parts, step, self.backend)
 
-            if before_writing is not None:
-                before_writing()
+            started = driver.Run(plan, parts, step, self._clipper.sum_over_all)
+            is_skipped = partial(clipping.is_skipped, step, started.square)
+            self._writing.begin(is_skipped)
             self._planner.is_captured |= is_capturing
-            draws = [] if is_capturing or self._formats.compensate != formats.STOCHASTIC else self._seeds.draw(plan)
-            driver.run(plan, parts, step, self._clipper.sum_over_all)
+            if self._formats.compensate == formats.STOCHASTIC and not is_capturing:
+                self._seeds.draw(plan, is_skipped)
+            started.finish()
             if clip is not None:
                 self.grad_norm = clip.grad_norm
-            if draws:
-                self._seeds.settle(draws, clipping.was_skipped(step))
-        return step
+        return is_skipped
 
     def _check_the_model(self, params: list[Tensor], communicates: bool) -> None:
         if self._weights.is_a_partition:  # which may have only idle parameters, and which ZeRO can join
             return
-        self._model.warn_if_only_others_train(params, self._notices)
+        self._model.refuse_if_only_newer_ones_train(self._notices.owner, params)
         if communicates:
             self._notices.of_uneven_inputs(self._model.ddp_wrappers())
 
@@ -171,6 +175,8 @@ class FirstOrderOptimizer(Optimizer):
     def _config(self, group: Group) -> Any:
         weights.ema_decay_of(group)
         self._formats.moments_of(group)
+        if checks.flag("replicated", group.get("replicated")) and self._weights.is_a_partition:
+            raise ValueError('ZeroRedundancyOptimizer gives each parameter to one rank. Leave out "replicated".')
         return [self._config_for(algorithm, group) for algorithm in self._algorithms.each]
 
     def _parts(self) -> dict[str, Part]:
@@ -187,7 +193,11 @@ class FirstOrderOptimizer(Optimizer):
 
     def _routing(self) -> list[Any]:
         """Whatever the parameters' algorithms and slots depend on. A change in it makes a new plan."""
-        return self._algorithms.switches(self.param_groups)
+        switches = self._algorithms.switches(self.param_groups)
+        return switches if self._clipper.group is None else [*switches, *map(self._is_replicated, self.param_groups)]
+
+    def _is_replicated(self, group: Group) -> bool:
+        return self._clipper.group is not None and bool(checks.flag("replicated", group.get("replicated")))
 
     def _member(self, param: Tensor, group: Group) -> Member:
         algorithm = self._algorithm_of(param, group)
@@ -197,7 +207,7 @@ class FirstOrderOptimizer(Optimizer):
         slots += () if group.get("ema_decay") is None else (AVERAGE, AVERAGE_STARTED)
         is_coded = self._formats.has_8_bit_moments(param, group, has_many_matrices)
         stored = self._formats.stored(param, slots, is_coded, any(slot.key == STEP.key for slot in algorithm.slots))
-        return Member(param, group, stored, algorithm.name, has_many_matrices)
+        return Member(param, group, stored, algorithm.name, has_many_matrices, self._is_replicated(group))
 
     def _order(self, params: list[Tensor]) -> Iterable[int]:
         """All ranks share the order, if they exchange sums or matrices by it."""
@@ -237,6 +247,10 @@ class FirstOrderOptimizer(Optimizer):
 
     # The weights
 
+    def _prepare_to_write_state(self) -> None:
+        super()._prepare_to_write_state()
+        float32_weights.add_stray_remainders(self._params(), self.state)
+
     def using_ema_weights(self) -> AbstractContextManager[None]:
         """Put the average of the weights into the model for the length of a `with` block, to validate or save it.
 
@@ -273,6 +287,7 @@ class FirstOrderOptimizer(Optimizer):
             torch.float32
         """
         self._follow_replaced_parameters()
+        float32_weights.add_stray_remainders(self._params(), self.state)
         return self._weights.exported(model, self.state)
 
     @never_compiled

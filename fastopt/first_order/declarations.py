@@ -1,8 +1,10 @@
 """What a first-order class hands to either backend for one step, and what a backend asks back."""
 
+import math
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fastopt.core.declarations import Algorithm
@@ -24,6 +26,11 @@ class Clipping(NamedTuple):
     max_norm: float  # infinite for no clipping
     skip_nonfinite: bool
     grad_norm: Tensor  # receives G, from a batch on its device
+
+    @property
+    def largest_square(self) -> float:
+        """A larger G² counts as infinite. A step that is taken with it could leave v infinite for good."""
+        return torch.finfo(self.grad_norm.dtype).max if self.skip_nonfinite else math.inf
 
 
 class Step(NamedTuple):

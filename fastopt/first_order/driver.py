@@ -11,7 +11,7 @@ from torch.autograd.graph import increment_version
 from fastopt.core import backends, config, cuda, sharding
 from fastopt.core.batch import Batch
 from fastopt.core.plan import Plan
-from fastopt.first_order.declarations import OverAllTensors, Part, Stages, Step
+from fastopt.first_order.declarations import Part, Stages, Step
 
 SumOverAll = Callable[[Plan, dict[Batch, Tensor]], Tensor]
 
@@ -52,31 +52,33 @@ def dry_run(plan: Plan, parts: Mapping[str, Part], step: Step, backend: str) -> 
     plan.try_kernels(backend, run_alone, (flags, step.clipping is None, step.found_inf is None), has_shortcut)
 
 
-def run(plan: Plan, parts: Mapping[str, Part], step: Step, sum_over_all: SumOverAll = Plan.sum_over_all) -> None:
-    """Answer what the batches ask for between their stages."""
-    stages, requests = {batch: _stages(plan, batch, parts, step) for batch in plan.batches}, {}
-    for batch, batch_stages in stages.items():
-        request = next(batch_stages, None)  # which runs the step up to its first sum, or to its end
-        if request is not None:
-            requests[batch] = request
-    while requests:
-        answers = _answers(plan, requests, sum_over_all)
-        requests = {}
-        for batch, answer in answers.items():
-            try:
-                requests[batch] = stages[batch].send(answer)
-            except StopIteration:
-                continue
-    for batch in plan.batches:
-        increment_version(batch.having("grad", batch.params))
+class Run:
+    """A step in two halves. Making it works out G² as `square`, if the step needs that, and changes no state."""
 
+    def __init__(
+        self, plan: Plan, parts: Mapping[str, Part], step: Step, sum_over_all: SumOverAll = Plan.sum_over_all
+    ) -> None:
+        self._plan, self.square = plan, None
+        self._stages = {batch: _stages(plan, batch, parts, step) for batch in plan.batches}
+        self._answers: dict[Batch, Any] = dict.fromkeys(self._stages)
+        if step.clipping is not None:
+            squares = {batch: next(stages).values for batch, stages in self._stages.items()}
+            self.square = total = sum_over_all(plan, squares)
+            self._answers = {batch: total if total is own else total.to(own) for batch, own in squares.items()}
 
-def _answers(plan: Plan, requests: dict[Batch, Any], sum_over_all: SumOverAll) -> dict[Batch, Tensor]:
-    values = {batch: request.values for batch, request in requests.items()}
-    if OverAllTensors not in map(type, requests.values()):
-        return plan.sum_over_shards(values, by_matrix=True)
-    total = sum_over_all(plan, values)
-    return {batch: total if total is value else total.to(value) for batch, value in values.items()}
+    def finish(self) -> None:
+        """Run the batches to their ends, and give them the sums over shards that they ask for on the way."""
+        answers = self._answers
+        while answers:
+            values = {}
+            for batch, answer in answers.items():
+                try:
+                    values[batch] = self._stages[batch].send(answer).values
+                except StopIteration:
+                    continue
+            answers = self._plan.sum_over_shards(values, by_matrix=True) if values else {}
+        for batch in self._plan.batches:
+            increment_version(batch.having("grad", batch.params))
 
 
 def _stages(plan: Plan, batch: Batch, parts: Mapping[str, Part], step: Step) -> Stages:

@@ -1,7 +1,7 @@
 """Getting the float32 weights that 16-bit parameters stand for out of a model, and into one."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from fastopt.core import sharding
-from fastopt.core.formats import HALVES, REMAINDER
-from fastopt.core.state import conform
+from fastopt.core.formats import HALVES, REMAINDER, has_a_stray_remainder
+from fastopt.core.state import States, conform
 from fastopt.reference.engine.precision import read_weight, with_true_zeros, write_weight
 
 
@@ -31,6 +31,31 @@ def exact(param: Tensor, remainder: Tensor | None) -> Tensor:
         }
         sharding.local(value).copy_(with_true_zeros(row, read_weight(row)))
     return value
+
+
+@torch.no_grad()
+def add_stray_remainders(params: Iterable[Tensor], states: States) -> None:
+    """Put what a 16-bit run has learned into its remainders into the weights, now that those are wider.
+
+    A weight that was cast still fits its old dtype exactly. One that fits neither was exported with its remainder.
+    """
+    strays = [param for param in params if has_a_stray_remainder(param, states.get(param) or {}) and not param.is_meta]
+    fitting = {param: [dtype for dtype in HALVES if _fits(sharding.local(param), dtype)] for param in strays}
+    # Ones and zeros fit both, and then the other weights tell.
+    usual = (
+        torch.float16
+        if [torch.float16] in fitting.values() and [torch.bfloat16] not in fitting.values()
+        else torch.bfloat16
+    )
+    for param, dtypes in fitting.items():
+        if dtypes and states[param][REMAINDER.key].shape == param.shape:
+            rounded = param.detach().to(usual if usual in dtypes else dtypes[0])
+            param.copy_(exact(rounded, states[param][REMAINDER.key]))
+        del states[param][REMAINDER.key]
+
+
+def _fits(weight: Tensor, dtype: torch.dtype) -> bool:
+    return torch.equal(weight.to(dtype).to(weight.dtype), weight)
 
 
 @torch.no_grad()

@@ -1,10 +1,11 @@
 """Drawing the seed of each stochastic weight's random bits, which is a checksum of the weight and its first gradient.
 
 Without it, every new optimizer would draw the bits of the last one, and a weight that those did not move would never
-move. Seeds stay on the device, so that drawing one needs no wait.
+move. Seeds stay on the device.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,11 +19,6 @@ from fastopt.core.state import differs
 from fastopt.reference.engine import pieces
 
 
-class Draw(NamedTuple):
-    seed: Tensor
-    before: Tensor
-
-
 class Seeds:
     """Knows which seeds it has drawn, and that nobody has replaced or reset them since. Any other may be 0."""
 
@@ -33,12 +29,12 @@ class Seeds:
     def __reduce__(self) -> tuple:
         return Seeds, ()
 
-    def draw(self, plan: Plan) -> list[Draw]:
-        """Give a seed to each member that has a gradient and none yet."""
+    def draw(self, plan: Plan, is_skipped: Callable[[], Tensor | None]) -> None:
+        """Give a seed to each member that has a gradient and none yet. That waits, if the step can be skipped."""
         batches = [batch for batch in plan.batches if batch.signature.stochastic]
         found = [(batch.addresses[SEED.key], list(map(version_of, batch.columns[SEED.key]))) for batch in batches]
         if found == self._all_drawn:
-            return []
+            return
         earlier, self._drawn = self._drawn, {}
         due: dict[Batch, list[int]] = {}
         for batch, (_, versions) in zip(batches, found):
@@ -48,25 +44,17 @@ class Seeds:
                 elif batch.columns["grad"][place] is not None:
                     due.setdefault(batch, []).append(place)
         self._all_drawn = found if len(self._drawn) == sum(len(batch.params) for batch in batches) else []
+        if not due or differs(is_skipped()):
+            return
 
         sums = {batch: torch.stack([_sums(batch, place) for place in places]) for batch, places in due.items()}
         sharded = {batch: shard_sums for batch, shard_sums in sums.items() if batch.mesh_sum is not None}
-        draws: list[Draw] = []
         for batch, totals in (sums | plan.sum_over_shards(sharded)).items():
             seeds = [batch.columns[SEED.key][place] for place in due[batch]]
             before, checksums = torch.stack(seeds), (totals[:, 0] << 14 | totals[:, 1] & 0x3FFF) & LARGEST_SEED
             for seed, value in zip(seeds, torch.where(before == 0, checksums.clamp(min=1), before)):
                 seed.copy_(value)
-            draws += map(Draw, seeds, before)
-        return draws
-
-    def settle(self, draws: list[Draw], was_skipped: Tensor | None) -> None:
-        """A step that was skipped has drawn nothing. If it could have been, this waits for the device."""
-        if differs(was_skipped):
-            for seed, before in draws:
-                seed.copy_(before)
-        else:
-            self._drawn |= {id(seed): (seed, version_of(seed)) for seed, _ in draws}
+                self._drawn[id(seed)] = seed, version_of(seed)
 
 
 def _sums(batch: Batch, place: int) -> Tensor:

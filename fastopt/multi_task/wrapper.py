@@ -15,6 +15,7 @@ from fastopt.core import checks, validation
 from fastopt.core.checkpoint import StateDict, detached_copy
 from fastopt.core.docstrings import documented_like
 from fastopt.core.optimizer import Optimizer, forwarded, run_closure, with_dicts_for_groups
+from fastopt.core.writing import Writing
 from fastopt.multi_task import foreign_checkpoint
 from fastopt.multi_task.merger import Merger
 from fastopt.multi_task.tasks import Losses, Tasks
@@ -73,6 +74,7 @@ class Wrapper(torch.optim.Optimizer):
                 f"model.parameters(), not a {type(optimizer).__name__}."
             )
         self.optimizer: Any = None
+        self._writing = Writing()
         self._weighting, self._tasks = method, Tasks.read(num_tasks)
         self.reduction, self.group_by = reduction, group_by
         self._merger = Merger([{"params": []}], {}, method, self._tasks, name, **options)
@@ -121,23 +123,31 @@ class Wrapper(torch.optim.Optimizer):
             >>> optimizer.backward(losses)
             >>> optimizer.step()
         """
+        self._writing.refuse_if_interrupted(type(self).__name__)
+        if isinstance(self.optimizer, Optimizer):
+            self.optimizer._writing.refuse_if_interrupted(type(self).__name__)
         result = run_closure(closure)
         self.merge()
         if self.optimizer is None:
             return result
-        params = (param for group in self.param_groups for param in group["params"])
+        params = self._current_merger()._params()
+        self._merger._model.refuse_if_only_newer_ones_train(type(self).__name__, params)
+        if not isinstance(self.optimizer, Optimizer):  # which knows for itself when it begins to write
+            self._writing.begin()
         if grad_scaler.is_in_use(self.scaler) and any(param.grad is not None for param in params):
             grad_scaler.hand_over(self.scaler, self, self.optimizer)
             self.scaler.step(self.optimizer)
             self.scaler.update()
         else:
             self.optimizer.step()
+        self._writing.begin()
         self.zero_grad()
         return result
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._merger._forget_totals()
         self._inner.zero_grad(set_to_none=set_to_none)
+        self._writing.end()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._inner.add_param_group(param_group)
@@ -207,6 +217,7 @@ class Wrapper(torch.optim.Optimizer):
         if scaler is not None:
             self.scaler.load_state_dict(scaler)
         self._weighting.load_state_dict(entries)
+        self._writing.end()
 
     def __getstate__(self) -> dict[str, Any]:
         return attributes_to_copy(self)

@@ -17,6 +17,7 @@ from fastopt.curvature import layers as kinds
 from fastopt.curvature import taps
 from fastopt.curvature.signals import Call
 from fastopt.torchsso import samples
+from fastopt.torchsso.accumulation import Accumulation, Measured
 from fastopt.torchsso.layer import ModelLayer
 from fastopt.torchsso.shapes import Roles
 
@@ -27,10 +28,6 @@ _ALTERED = (
 _UNCERTAIN = (
     "Layer {!r} was given an input of the shape {}, in which the batch's {} samples cannot be told apart for certain, "
     "so its curvature is approximate. Put the samples on its first axis, name it in skip_layers, or use fastopt.KFAC."
-)
-_ACCUMULATED = (
-    "Several backward passes were summed in .grad, but the curvature is of the last one's loss alone, which must be an "
-    "undivided mean. Add the losses first, or accumulate with acc_steps and step(closure)."
 )
 _GRAPHED = (
     "A module from torch.cuda.make_graphed_callables allows one backward pass for each forward pass, and this "
@@ -58,6 +55,8 @@ class _Tally:
     waiting: list[Call] = field(default_factory=list)
     seen: set[_Site] = field(default_factory=set)
     finished: bool = False
+    samples: int = 0
+    rows: int = 0
 
 
 class Recorder(taps.Listener):
@@ -74,27 +73,31 @@ class Recorder(taps.Listener):
         self._batch, self._backpropagated = 0, False
         self._forward = self._last_forward = samples.Forward()
         self._calls: Counter[ModelLayer] = Counter()
-        self._sizes: set[int] = set()
-        self._accumulated = False  # whether `.grad` sums several batches, of which only the last is captured
-        self._in_grad: set[ModelLayer] = set()
+        self._accumulation = Accumulation()
+        self._in_grad: dict[ModelLayer, _Tally] = {}  # the tallies of the latest batch that `.grad` has
         self._remarks: dict[tuple[ModelLayer, str], str] = {}  # one of each kind for a layer
         self._compared: set[ModelLayer] = set()
-        self._weights: Tensor | None = None
         self._samples: int | None = None
         self.attach([layer for layer in layers if layer.shape is not None], model)
 
     def warnings(self) -> list[str]:
-        return [*self._remarks.values(), *([_ACCUMULATED] if self._accumulated else [])]
+        return list(self._remarks.values())
 
     def reset(self) -> None:
+        """Batches whose gradients are still in `.grad` stay, as Lightning runs only the last one in the closure."""
         self._tallies, self.passes_run, self.differentiated = {}, False, set()
+        self._drop_spent_batches()
         self._next_batch()
 
     def forget_gradients(self) -> None:
-        self._accumulated, self._in_grad = False, set()
+        self._accumulation.is_spent = True
+
+    def _drop_spent_batches(self) -> None:
+        if self._accumulation.is_spent:
+            self._accumulation, self._in_grad = Accumulation(), {}
 
     def _next_batch(self) -> None:
-        self._batch, self._backpropagated, self._calls, self._sizes = self._batch + 1, False, Counter(), set()
+        self._batch, self._backpropagated, self._calls = self._batch + 1, False, Counter()
         self._forward = samples.Forward()
 
     def note_model(self, inputs: Any, output: Any) -> None:
@@ -122,7 +125,6 @@ class Recorder(taps.Listener):
                 self._next_batch()
                 self.differentiated = set()
             self._calls[layer] += 1
-            self._sizes.add(shape[0])
             self._last_forward = self._forward
             if layer not in self._compared:
                 self._compared.add(layer)
@@ -137,6 +139,11 @@ class Recorder(taps.Listener):
     def hear(self, site: Any, saved: Any, g: Tensor) -> Tensor:
         if self._is_running_passes:
             self.record(site, saved.saved_tensors[0], g.detach(), accumulates=False)
+        elif (
+            not self._ordinary and not autograd.is_batched(g) and autograd.fate_of_gradient(site.param) == "accumulated"
+        ):
+            self._backpropagated = True
+            self._accumulate(site)
         return super().hear(site, saved, g) if self._ordinary else g
 
     def record(self, site: _Site, x: Tensor, g: Tensor, accumulates: bool) -> None:
@@ -150,11 +157,13 @@ class Recorder(taps.Listener):
             )
         if tally is not None and tally.accumulates and not accumulates and not tally.finished:
             return  # such as a gradient that is only logged
+        if accumulates:
+            self._accumulate(site)
         if tally is None or tally.batch != site.batch or tally.finished or site in tally.seen:
             roles = layer.roles_of([getattr(layer.module, name) for name in layer.names])
             tally = self._tallies[layer] = _Tally(site.batch, backward, accumulates, roles)
-            self._accumulated |= layer in self._in_grad and site.param.grad is not None
-            self._in_grad.add(layer)
+        if accumulates:
+            self._in_grad[layer] = tally
         tally.seen.add(site)
         if g.numel() == 0 or not tally.roles:
             return
@@ -162,6 +171,14 @@ class Recorder(taps.Listener):
             tally.waiting.append(self._call(site, x, g, working_dtype(site.param.dtype)))
             if len(tally.waiting) == self._calls[layer] and site.batch == self._batch:
                 self._add_waiting(layer, tally)  # now, so that the signals can be freed
+
+    def _accumulate(self, site: _Site) -> None:
+        self._drop_spent_batches()
+        with torch.no_grad():
+            if self._accumulation.begins_another_batch(site):
+                self._accumulation.close_batch(self._measured(self._in_grad), site, can_join=self._ordinary)
+                self._in_grad = {}
+        self._accumulation.add_call(site)
 
     def _call(self, site: _Site, x: Tensor, g: Tensor, dtype: torch.dtype) -> Call:
         """The signals, with the samples on their first axis as far as they can be found."""
@@ -177,8 +194,6 @@ class Recorder(taps.Listener):
         x = kind.prepared(module, x.to(dtype), site.training) if kind.elementwise else x
         x, g = found.of(x, kind.has_positions_first), found.of(g, kind.has_positions_first)
         gain = torch.full((len(g),), found.samples, dtype=dtype, device=g.device)
-        if self._weights is not None:
-            gain *= self._weights.to(gain).sqrt()
         if (scale := grad_scaler.scale_of(self.scaler)) is not None:
             gain /= scale.to(gain)
         return Call(module, kind, x, g, dtype, gain, found.samples)
@@ -197,10 +212,11 @@ class Recorder(taps.Listener):
                 raise _mismatch(layer)
             statistics = tally.statistics or layer.shape.zeros(tally.roles)
             layer.shape.add(statistics, tally.roles, calls, first_pass=tally.statistics is None)
+        tally.samples, tally.rows = calls[0].samples, sum(len(call.g) * call.positions for call in calls)
         tally.statistics, tally.waiting = statistics, []  # only now, so that a step can be tried again
 
-    def run_passes(self, output: Tensor, passes: Iterable[tuple[Tensor, Tensor | None]]) -> None:
-        """Sum the curvature over backward passes, each a gradient for `output` and the samples' weights."""
+    def run_passes(self, output: Tensor, passes: Iterable[Tensor]) -> None:
+        """Sum the curvature over backward passes, each of which is a gradient for `output`."""
         self._tallies = {}
         survey = autograd.survey([output])
         behind_graphs = autograd.survey(GradientEdge(node, 0) for node in survey.graphed)
@@ -210,12 +226,8 @@ class Recorder(taps.Listener):
         scale = grad_scaler.scale_of(self.scaler)
         try:
             self._is_running_passes, self._samples = True, len(output)
-            for seed, weights in passes:
-                if weights is not None and (self._sizes != {len(weights)} or self._time_first):
-                    # Some layer's first axis is not the batch. Weighting here is the same for uncoupled samples.
-                    seed, weights = seed * weights.sqrt()[:, None], None
+            for seed in passes:
                 seed = (seed if scale is None else seed * scale.to(seed.device)).to(output.dtype)
-                self._weights = weights
                 with gradients.SetAside(leaves) as aside:  # a custom function may run a backward pass of its own
                     if survey.checkpoints:
                         with autograd.surveying_recomputations(survey.checkpoints, lambda g: aside.add(g.leaves)):
@@ -226,12 +238,19 @@ class Recorder(taps.Listener):
                     self._add_waiting(layer, tally)
                     tally.seen.clear()
         finally:
-            self._is_running_passes, self._weights, self._samples = False, None, None
+            self._is_running_passes, self._samples = False, None
 
     def statistics(self) -> dict[ModelLayer, list[Tensor]]:
-        """The last batch's statistics, for each layer that it reached. They must not be written."""
+        """The statistics of the batches in `.grad`, for each layer that they reached. They must not be written."""
+        found = {layer: each.statistics for layer, each in self._measured(self._tallies).items()}
+        if self._ordinary and not any(self._tallies.get(layer) is tally for layer, tally in self._in_grad.items()):
+            return found
+        joined = self._accumulation.joined(self._measured(self._in_grad))
+        return found | {layer: each for layer, each in joined.items() if layer not in self.differentiated}
+
+    def _measured(self, tallies: dict[ModelLayer, _Tally]) -> dict[ModelLayer, Measured]:
         found = {}
-        for layer, tally in self._tallies.items():
+        for layer, tally in tallies.items():
             if layer in self.differentiated:
                 continue
             self._add_waiting(layer, tally)
@@ -239,7 +258,7 @@ class Recorder(taps.Listener):
                 if not tally.finished:
                     layer.shape.finish(tally.statistics)
                     tally.finished = True
-                found[layer] = tally.statistics
+                found[layer] = Measured(tally.statistics, tally.samples, tally.rows)
         return found
 
 

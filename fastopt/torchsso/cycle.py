@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastopt.compat.tensors import add_each, add_each_, copy_each, divide_each
 from fastopt.core.declarations import working_dtype
-from fastopt.first_order.clipping import has_nonfinite
+from fastopt.first_order.clipping import largest_magnitude
 from fastopt.torchsso.layer import ModelLayer, by_index, filled
 
 
@@ -39,8 +39,8 @@ class CycleSums:
         return CycleSums(self.calls + call.calls, grads, statistics, owned=True)
 
     def overflowed(self, scale: Tensor) -> Tensor:
-        found = has_nonfinite(self.grads.values())
-        return torch.zeros_like(scale, dtype=torch.bool) if found is None else found.to(scale.device)
+        peak = largest_magnitude(self.grads.values())
+        return torch.zeros_like(scale, dtype=torch.bool) if peak is None else ~peak.isfinite().to(scale.device)
 
     def mean_statistics(self) -> dict[ModelLayer, list[Tensor]]:
         if self.calls == 1:

@@ -83,8 +83,8 @@ def _check_target(target: Tensor) -> None:
         )
 
 
-def _passes(logits: Tensor, draws: int | None) -> Iterator[tuple[Tensor, Tensor]]:
-    """The mean cross-entropy's gradient for each set of substitute labels, and its samples' weights."""
+def _passes(logits: Tensor, draws: int | None) -> Iterator[Tensor]:
+    """The mean cross-entropy's gradient for each set of substitute labels, times the root of each sample's weight."""
     samples, classes = logits.shape
     p = logits.softmax(1, working_dtype(logits.dtype))
     columns = torch.arange(classes, device=p.device)
@@ -95,4 +95,4 @@ def _passes(logits: Tensor, draws: int | None) -> Iterator[tuple[Tensor, Tensor]
         labels = torch.distributions.Categorical(p.nan_to_num(1.0), validate_args=False).sample((draws,))
         labelled = ((each[:, None], p.new_full((samples,), 1 / draws)) for each in labels)
     for label, weights in labelled:
-        yield (p - (columns == label).to(p.dtype)) / samples, weights
+        yield (p - (columns == label).to(p.dtype)) / samples * weights.sqrt()[:, None]

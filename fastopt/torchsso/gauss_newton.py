@@ -5,11 +5,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fastopt.compat.autograd import is_product_with
 from fastopt.core.declarations import scalar_dtype, working_dtype
-from fastopt.curvature.layers import is_batch_norm
 
 _MANY_OUTPUTS = 1000
 _ADVICE = "With curv_type='Hessian', the closure must call loss.backward(create_graph=True) and return (loss, output)"
@@ -26,23 +25,28 @@ def loss_and_output(result: Any, grads: Iterable[Tensor]) -> tuple[Tensor, Tenso
     return loss, output
 
 
-def warnings(model: nn.Module, first_layer: nn.Module | None, output: Tensor) -> Iterator[str]:
-    """Warnings about an exact Gauss-Newton matrix, which the Fisher matrix of every class is too."""
-    if (columns := math.prod(output.shape[1:])) > _MANY_OUTPUTS:
-        yield (
-            f"An exact Fisher or Gauss-Newton matrix takes a backward pass for each of the {columns:,} outputs. Use "
-            "'Fisher' with approx_type='mc', or 'Cov'."
-        )
-    modules = list(model.modules())
-    later = modules[modules.index(first_layer) + 1 :] if first_layer in modules else []
-    if any(is_batch_norm(module) and module.training for module in later):
-        yield (
-            "A BatchNorm layer in training mode couples the samples, so the exact Fisher and Gauss-Newton passes "
-            "understate the curvature of the layers before it. Use 'Fisher' with approx_type='mc'."
-        )
+def warning_of_many_passes(output: Tensor) -> str | None:
+    """An exact Fisher matrix is a Gauss-Newton matrix too."""
+    if (columns := math.prod(output.shape[1:])) <= _MANY_OUTPUTS:
+        return None
+    return (
+        f"An exact Fisher or Gauss-Newton matrix takes a backward pass for each of the {columns:,} outputs. Use "
+        "'Fisher' with approx_type='mc', or 'Cov'."
+    )
 
 
-def passes(loss: Tensor, output: Tensor, scale: Tensor | None) -> Iterator[tuple[Tensor, None]]:
+def with_random_signs(passes: Iterable[Tensor], device: torch.device, seed: int) -> Iterator[Tensor]:
+    """Give each sample a sign in each pass, which changes nothing unless a layer couples the samples.
+
+    BatchNorm in training mode does, and would cancel what they share. With signs, its curvature is right on average.
+    """
+    generator = None if device.type == "meta" else torch.Generator(device).manual_seed(seed)
+    for grad in passes:
+        shape = (len(grad), *[1] * (grad.dim() - 1))
+        yield grad * (2 * torch.randint(2, shape, generator=generator, device=device) - 1)
+
+
+def passes(loss: Tensor, output: Tensor, scale: Tensor | None) -> Iterator[Tensor]:
     """The columns of S / N, where S[n] S[n]ᵀ is N · ∂²L/∂output[n]² without its negative eigenvalues."""
     samples = len(output)
     with torch.enable_grad():
@@ -61,4 +65,4 @@ def passes(loss: Tensor, output: Tensor, scale: Tensor | None) -> Iterator[tuple
     values, vectors = torch.linalg.eigh(hessian.nan_to_num(0, 0, 0))
     factor = vectors * values.clamp(min=0).sqrt()[:, None] + 0 * hessian  # what was not finite stays so
     for column in (factor / samples).to(working_dtype(output.dtype)).unbind(2):
-        yield column.reshape(output.shape), None
+        yield column.reshape(output.shape)

@@ -18,8 +18,9 @@ from fastopt.core.docstrings import documented, documented_as
 from fastopt.core.formats import REMAINDER, Formats
 from fastopt.core.optimizer import Optimizer, forwarded, run_closure
 from fastopt.core.state import Member
+from fastopt.core.writing import end_writing
 from fastopt.curvature import factorise
-from fastopt.curvature.hooks import Hooks, mark_complete, refuse_shards
+from fastopt.curvature.hooks import Hooks, refuse_shards
 from fastopt.curvature.layers import is_batch_norm
 from fastopt.first_order import float32_weights
 from fastopt.first_order.base import FirstOrderOptimizer
@@ -200,7 +201,7 @@ class SecondOrderOptimizer(Optimizer):
             >>> model.weight.grad is None
             True
         """
-        self._hooks.forget_gradients()
+        self._listener.forget_gradients()
         super().zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -216,13 +217,13 @@ class SecondOrderOptimizer(Optimizer):
         if len(self._layers) < len(self.param_groups):
             self._layers.append(ModelLayer(f"group {len(self._layers)}", None, []))
 
-    @then(mark_complete)
+    @then(end_writing)
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Run the closure, and update the parameters on every `acc_steps`-th call. `.grad` then holds d.
 
         Args:
             closure: A function that clears the gradients and runs the forward and backward passes. Without one, the
-                update is made at once, from `.grad` and the statistics of the last backward pass.
+                update is made at once, from `.grad` and the statistics of its backward passes.
 
         Returns:
             What `closure` returned, or `None`.
@@ -245,7 +246,12 @@ class SecondOrderOptimizer(Optimizer):
     @documented_as(FirstOrderOptimizer.float32_state_dict)
     def float32_state_dict(self, model: nn.Module) -> dict[str, Any]:
         self._follow_replaced_parameters()
+        float32_weights.add_stray_remainders(self._params(), self.state)
         return float32_weights.state_dict(model, self._float32_weight)
+
+    def _prepare_to_write_state(self) -> None:
+        super()._prepare_to_write_state()
+        float32_weights.add_stray_remainders(self._params(), self.state)
 
     def _float32_weight(self, param: Tensor) -> Tensor:
         return float32_weights.exact(param, self.state.get(param, {}).get(REMAINDER.key))
@@ -302,7 +308,8 @@ class SecondOrderOptimizer(Optimizer):
 
     @never_compiled
     def _begin(self, has_closure: bool) -> None:
-        self._hooks.check_can_step()
+        self._hooks.refuse_if_closed()
+        self._writing.refuse_if_interrupted(self._name)
         if not self._has_stepped:
             self._check_first_step()
             self._has_stepped = True
@@ -334,10 +341,15 @@ class SecondOrderOptimizer(Optimizer):
         """`passes` is not started on an update that captures nothing."""
         if self._listener.active:
             if is_exact:
-                for message in gauss_newton.warnings(self.model, self._layers[0].module, output):
+                if message := gauss_newton.warning_of_many_passes(output):
                     self._notices.say(message)
+                passes = gauss_newton.with_random_signs(passes, output.device, self._seed_of_this_call())
             self._listener.run_passes(output, passes)
         self._listener.passes_run = True
+
+    def _seed_of_this_call(self) -> int:
+        """A resumed run draws the same signs, and the global generator is left alone."""
+        return self._progress.updates * self.acc_steps + self._progress.sums.calls
 
     @never_compiled
     def _finish(self, result: Any, has_closure: bool) -> None:
@@ -355,7 +367,7 @@ class SecondOrderOptimizer(Optimizer):
             wanted = "get_closure_for_fisher(...)" if self.curv_type == "Fisher" else "a closure"
             raise RuntimeError(f"With curv_type={self.curv_type!r}, step() must be given {wanted}.")
         self._check_ddp()  # which the closure's passes may have shown
-        self._model.warn_if_only_others_train(self._params(), self._notices)
+        self._model.refuse_if_only_newer_ones_train(self._name, self._params())
         for param, grad in grads.items():
             checks.steppable(self._name, param, self._dtypes)
             checks.gradient(self._name, param, grad, self._dtypes)
@@ -363,7 +375,6 @@ class SecondOrderOptimizer(Optimizer):
 
         for message in self._listener.warnings():
             self._notices.say(message)
-        self._listener.forget_gradients()
 
         progress = self._progress
         with torch.no_grad(), full_precision(self._params()[0].device):
@@ -373,13 +384,15 @@ class SecondOrderOptimizer(Optimizer):
                 sums = progress.sums.plus(sums)
                 if sums.calls < self.acc_steps:
                     progress.sums = sums
+                    self._listener.forget_gradients()
                     return
             failed = self._update(sums, configs)
+        self._listener.forget_gradients()
         if has_closure:
             progress.sums = CycleSums()
         self._schedule_capture()
         for message in failed:
-            mark_complete(self)  # a warning that is raised as an error says so itself
+            self._writing.end()  # a warning that is raised as an error says so itself
             self._notices.say(message)
 
     # One update
@@ -404,7 +417,7 @@ class SecondOrderOptimizer(Optimizer):
             update = ChainUpdate(owned, dict(zip(self._layers, configs)), sums, inverses, factor, self.kl_clip)
             with self._planned(update.operands) as plan:
                 update.try_kernels(plan, self.backend)
-                self._hooks.is_writing = True
+                self._writing.begin()
                 refresh.commit()
                 update.run(plan, self._preconditioner, functools.partial(ranks.total, grouped))
             self._progress.updates += 1
@@ -434,7 +447,8 @@ class SecondOrderOptimizer(Optimizer):
 
         def commit() -> None:
             take_on()
-            self._hooks.start_anew()
+            self._listener.forget_gradients()
+            self._listener.reset()
             self._schedule_capture()
 
         return Reading(common, commit)

@@ -66,6 +66,10 @@ class Shape:
     def finish(self, statistics: list[Tensor]) -> None:
         pass
 
+    def factors(self, count: int, samples: Any, rows: Any) -> list[Any]:
+        """What turns plain sums over a mean loss's rows into each of the `count` statistics."""
+        return [samples] * count
+
     def problems(self, running: Running, group: dict[str, Any]) -> list[Damped]:
         """The matrices to invert, which the caller does for all layers together."""
         return []
@@ -182,6 +186,9 @@ class Kron(MatrixShape):
         if first_pass and "bias" in roles:
             a_factor[-1, :-1] = a_factor[:-1, -1]
             a_factor[-1, -1].fill_(rows / samples)
+
+    def factors(self, count: int, samples: Any, rows: Any) -> list[Any]:
+        return [1 / samples, samples**2 / rows]
 
     def problems(self, running: Running, group: dict[str, Any]) -> list[Damped]:
         a_mean, g_mean = (factor.diagonal().mean() for factor in running.averages)

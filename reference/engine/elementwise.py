@@ -1,7 +1,7 @@
 """Running element-wise equations, on whatever pieces and shards a tensor comes in.
 
 At a norm, a shard needs the other ranks, and a piece the other pieces. To pause them all there would hold temporaries
-the size of the model, so their work is undone instead, and run again once that norm is known.
+the size of the model, so their work is dropped instead, and run again once that norm is known.
 """
 
 import torch
@@ -42,7 +42,7 @@ def _attempt(update: TensorUpdate, known: list[Tensor]) -> Tensor | None:
 
 def _attempt_piece(update: TensorUpdate, piece: Row, first: int, known: list[Tensor]) -> Tensor | None:
     is_part = update.algorithm.needs_norms and (update.batch.mesh_sum is not None or piece is not update.row)
-    working = WorkingTensors(update, piece, first, may_be_undone=is_part)
+    working = WorkingTensors(update, piece, first, may_be_dropped=is_part)
     answers = iter(known)
     equations = update.algorithm.reference(working.weight, working.grad, working.state, update.config)
     tensors = resume(equations, None)  # which runs them up to their first norms, or to their end
@@ -50,7 +50,6 @@ def _attempt_piece(update: TensorUpdate, piece: Row, first: int, known: list[Ten
         squares = torch.stack([squared_norm(working.for_a_norm(tensor)) for tensor in tensors])
         answer = next(answers, None) if is_part else squares
         if answer is None:
-            working.undo_if(True)
             return squares
         tensors = resume(equations, answer)
     working.store()

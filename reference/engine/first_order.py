@@ -60,7 +60,8 @@ def scaling_and_clipping(
     factor: Any = 1.0 if step.grad_scale is None else 1 / step.grad_scale.to(scalar_dtype(batch.device))
     skip: Any = False if step.found_inf is None else step.found_inf != 0
     if (clipping := step.clipping) is not None:
-        norm = (yield OverAllTensors(square_of_gradients(factor).reshape(1))).sqrt().reshape(())
+        square = (yield OverAllTensors(square_of_gradients(factor).reshape(1))).reshape(())
+        norm = square.masked_fill(square > clipping.largest_square, torch.inf).sqrt()
         if clipping.grad_norm.device == batch.device:
             clipping.grad_norm.copy_(norm)
         if clipping.skip_nonfinite:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fastopt.core.declarations import Scalar, diagnostic, scalar_dtype, working_dtype
+from fastopt.core.declarations import SHRINKING, Scalar, diagnostic, scalar_dtype, working_dtype
 from fastopt.core.strides import memory_order
 from fastopt.reference.engine.scalars import at_least, cond, number
 
@@ -18,19 +18,32 @@ _ROW = 1024  # float32 adds this many squares with an error near 1e-7; 50 millio
 
 
 def squared_norm(tensor: Tensor) -> Tensor:
-    """Σx² as a float64 scalar, accurate at any size."""
+    """Σx² as a float64 scalar, accurate at any size, and finite if the elements are."""
+    square = _sum_of_squares(tensor)
+    if tensor.numel() <= 8 * _ROW or tensor.dtype in (torch.float16, torch.float64):
+        return square
+    return cond(square.isinf(), lambda: _sum_of_squares(tensor * SHRINKING) / SHRINKING**2, lambda: square)
+
+
+def _sum_of_squares(tensor: Tensor) -> Tensor:
     values, wide = memory_order(tensor), scalar_dtype(tensor.device)
     if values.numel() <= 8 * _ROW:
         return values.to(wide).square().sum()  # `dot` would bring cuBLAS's workspace into a CUDA graph
     tail = values.numel() % _ROW
     norms = torch.linalg.vector_norm(values[tail:].view(-1, _ROW), dim=1, dtype=working_dtype(values.dtype))
-    return squared_norm(norms) + squared_norm(values[:tail]) if tail else squared_norm(norms)
+    return _sum_of_squares(norms) + _sum_of_squares(values[:tail]) if tail else _sum_of_squares(norms)
 
 
 def norms(*tensors: Tensor) -> NeedsNorms[list[Scalar]]:
     squares = yield tensors
     # A square that underflows in the working dtype counts as zero, as in the kernels and the originals.
     return [number(square.to(tensors[0].dtype)) ** 0.5 for square in squares]
+
+
+def large_norms(*tensors: Tensor) -> NeedsNorms[list[Scalar]]:
+    """`norms`, for tensors whose squared norms may overflow."""
+    squares = yield tensors
+    return [number(square.where(square.to(tensors[0].dtype) != 0, 0).sqrt()) for square in squares]
 
 
 def resume(equations: NeedsNorms[None] | None, squares: Iterable[Tensor] | None) -> tuple[Tensor, ...]:

@@ -43,12 +43,12 @@ class TensorUpdate:
 class WorkingTensors:
     """The weight, gradient and state of a tensor, or of the piece that starts at `first`, in the working dtype."""
 
-    def __init__(self, update: TensorUpdate, row: Row, first: int = 0, may_be_undone: bool = False) -> None:
-        self._update, self._row = update, row
-        self._before: list[tuple[Tensor, Tensor]] = []
-        if may_be_undone or update.skip is not False:
-            written = (tensor for name, tensor in row.items() if name not in update.batch.operand_names)
-            self._before = [(tensor, tensor.clone()) for tensor in written]
+    def __init__(self, update: TensorUpdate, row: Row, first: int = 0, may_be_dropped: bool = False) -> None:
+        """Work that may be dropped or skipped is done on copies, so that even an interrupt leaves nothing of it."""
+        self._update, self._stored = update, row
+        if may_be_dropped or update.skip is not False:
+            row = row | {name: tensor.clone() for name, tensor in row.items() if name not in update.batch.operand_names}
+        self._row = row
         self.state = self._working_state(first)
         self.weight, self.grad = read_weight(row), working_gradient(row, update.grad_factor)
 
@@ -66,11 +66,10 @@ class WorkingTensors:
             write_weight(row, self.weight)
         if update.ema_decay is not None:
             update_average(state.ema, state.ema_started, read_weight(row), update.ema_decay)
-        self.undo_if(update.skip)
-
-    def undo_if(self, condition: Tensor | bool) -> None:
-        for tensor, old in self._before:
-            assign_if(condition, tensor, old.detach)
+        is_taken = ~update.skip if isinstance(update.skip, Tensor) else not update.skip
+        for name, stored in self._stored.items():
+            if row[name] is not stored:
+                assign_if(is_taken, stored, row[name].detach)
 
     def _working_state(self, first: int) -> WorkingState:
         """The state as the equations see it, with its counters advanced."""

@@ -38,7 +38,7 @@ def test_a_missing_or_failing_peer_is_a_line_in_the_report(tmp_path):
     if not IS_UNSUPPORTED_GPU:
         assert lamb["launches"] == 7 and ("ms" in lamb) == report.on_gpu(results)
     smallest = report.find(results, "8-bit", algorithm="AdamW, 8-bit, stochastic")[0]
-    assert smallest["kept_bytes"] == 6.25 * 4096 + 4 or IS_UNSUPPORTED_GPU
+    assert smallest["kept_bytes"] == 6.25 * 4096 + 4 + 8 or IS_UNSUPPORTED_GPU
     assert all(record["ms"] > 0 for record in report.find(results, "training"))
 
 

@@ -162,11 +162,10 @@ def test_an_optimizer_from_before_peft_config_trains_nothing(line, run):
     block = edited(block, "trainer = SFT", f"{line}\ntrainer = SFT")
     block = edited(block, "peft_config=lora", "peft_config=lora, optimizers=(optimizer, None)")
     if "AdamW" in line:
-        result = run(block)
+        assert adapters_that_moved(run(block).trainer.model) == 0
     else:
-        with pytest.warns(UserWarning, match="trains nothing"):
-            result = run(block)
-    assert adapters_that_moved(result.trainer.model) == 0
+        with pytest.raises(RuntimeError, match="would train nothing"):
+            run(block)
 
 
 @pytest.mark.parametrize("call", [None, *re.findall(r"`(fastopt\.[\w.]+\(trainer\.model.*?)`", PAGE)])

@@ -8,7 +8,6 @@ import fastopt
 from bench.counts import peak_bytes
 from fastopt.reference.engine import scalars
 from tests.support import (
-    ALGORITHMS,
     DEVICE,
     INTERPRETED,
     WITH_8_BITS,
@@ -188,7 +187,7 @@ def test_64_bit_indices_for_huge_tensors_out_of_order_give_the_same(monkeypatch)
     assert_same(*runs)
 
 
-@each(ALGORITHMS)
+@each(WITH_8_BITS)
 @pytest.mark.parametrize("on_host", [True, False])
 def test_the_reference_gives_the_same_in_pieces(cls, on_host, monkeypatch):
     runs = []

@@ -12,7 +12,7 @@ from bench.counts import count
 from fastopt.curvature import factorise
 from tests.matrix.kfac.support import build, fit, loss_of, mlp, rows
 from tests.stacks.support import assert_same_on_all_ranks, own, sharded
-from tests.support import DEVICE, assert_close
+from tests.support import DEVICE, assert_close, assert_same, snapshot
 
 
 class Routed(nn.Module):
@@ -118,4 +118,39 @@ def check_refusals():
 
 @pytest.mark.parametrize("check", [check_cost, check_refusals])
 def test_on_two_ranks(check, ranks):
+    ranks(2, check)
+
+
+class Turns(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.heads = nn.ModuleList(nn.Linear(4, 3) for _ in range(2)).to(DEVICE)
+
+    def forward(self, x, step):
+        return self.heads[step % 2](x)
+
+
+def check_turns():
+    def backward_on(part):
+        return lambda model, step: (model(part(rows(step)), step) - 1).square().mean().backward()
+
+    optimizer = build(DistributedDataParallel(Turns(), find_unused_parameters=True), skip_nonfinite=True)
+    result = fit(optimizer, range(6), backward_on(own))
+    assert all(optimizer.state[head.weight]["has_inverses"] for head in optimizer.model.module.heads)
+    assert_same_on_all_ranks([result, optimizer.state_dict()])
+    assert_close(result, fit(build(Turns(), process_group=False), range(6), backward_on(lambda x: x)), 2e-6)
+
+
+def check_skip_from_another_rank():
+    optimizer = build(mlp(), process_group=False, skip_nonfinite=True, clip_group=dist.group.WORLD)
+    before = snapshot(optimizer)
+    fit(
+        optimizer, [0], lambda model, step: (loss_of(model, rows(0)) * (torch.inf if dist.get_rank() else 1)).backward()
+    )
+    assert_same(snapshot(optimizer), before)
+
+
+@pytest.mark.parametrize("check", [check_turns, check_skip_from_another_rank])
+def test_ranks_agree_on_overdue_layers_and_on_skipped_steps(check, ranks):
     ranks(2, check)

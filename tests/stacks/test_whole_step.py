@@ -8,14 +8,16 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 import fastopt
 from tests.stacks.support import assert_same_on_all_ranks, fit, joined, loss_of, network, own, weights, whole
 from tests.stacks.test_first_order import OPTIONS, fsdp
-from tests.support import ALGORITHMS, DEVICE, assert_close, assert_same, each, parameters, tolerance_for
+from tests.support import ALGORITHMS, DEVICE, assert_close, assert_same, each, parameters, randn, tolerance_for
 
 WHOLE = {"max_grad_norm": 0.5, "skip_nonfinite": True, "ema_decay": 0.75}
 
@@ -119,3 +121,41 @@ def check_flat_parameters():
 
 def test_flat_parameters_need_a_clip_group(ranks):
     ranks(2, check_flat_parameters)
+
+
+def check_shared_layers(dense, backend):
+    """Each rank has an expert of its own, beside a layer that it shares with all ranks or with one other."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    shared, expert = parameters([(6, 4), (4,)])
+    grad, squares = randn(6, 4, seed=9), sum(4 * (1 + other) ** 2 for other in range(size))
+    shared.grad, expert.grad, copies = grad, torch.full((4,), 1.0 + rank), 1
+    if dense != "replicated":
+        mesh = init_device_mesh("cpu", (size // 2, 2), mesh_dim_names=("outer", "inner"))
+        mesh, placements = {
+            "sharded": (mesh, [Shard(0), Shard(1)]),
+            "hybrid": (mesh, [Replicate(), Shard(0)]),
+            "a whole DTensor": (mesh, [Replicate(), Replicate()]),
+            "a stage's": (mesh["inner"], [Shard(0)]),
+            "a replicated stage's": (mesh["inner"], [Shard(0)]),
+        }[dense]
+        shared = torch.nn.Parameter(distribute_tensor(shared.detach(), mesh, placements))
+        shared.grad, copies = distribute_tensor(grad, mesh, placements), 2 if dense == "a stage's" else 1
+    groups = [{"params": [shared], "replicated": "replicated" in dense}, {"params": [expert]}]
+    optimizer = fastopt.AdamW(groups, max_grad_norm=1.0, clip_group=dist.group.WORLD, backend=backend)
+    optimizer.step()
+    assert optimizer.grad_norm.item() == pytest.approx((copies * grad.square().sum().item() + squares) ** 0.5, rel=1e-6)
+    if dense == "replicated":
+        optimizer.param_groups[0]["replicated"] = False
+        optimizer.step()
+        assert optimizer.grad_norm.item() == pytest.approx((size * grad.square().sum().item() + squares) ** 0.5)
+
+
+def check_each_gradient_counts_once(backend):
+    for dense in ("replicated", "sharded", "hybrid", "a whole DTensor", "a stage's", "a replicated stage's"):
+        check_shared_layers(dense, backend)
+    with pytest.raises(ValueError, match='Leave out "replicated"'):
+        ZeroRedundancyOptimizer([{"params": parameters(), "replicated": True}], fastopt.AdamW)
+
+
+def test_a_gradient_that_several_ranks_of_the_clip_group_have_counts_once(backend, ranks):
+    ranks(4, check_each_gradient_counts_once, backend)

@@ -130,10 +130,27 @@ def test_skipped_frozen_and_added_parameters(backend):
 
 
 @pytest.mark.parametrize("curv_type", ["Fisher", "Hessian"])
-def test_shared_labels_before_a_training_batchnorm_warn(curv_type):
-    model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)).to(DEVICE)
-    with pytest.warns(UserWarning, match="approx_type='mc'"):
-        run(build(model, curv_type), [0])
+def test_before_a_training_batchnorm_the_exact_curvature_is_right_on_average(curv_type):
+    """The oracle takes each sample's logits apart, so that BatchNorm cannot cancel what the samples share."""
+    model, (data, target) = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)).to(DEVICE), batch(0)
+    hidden = model[0](data).detach()
+    jacobian = torch.autograd.functional.jacobian(model[1], hidden)  # [sample, class, sample, unit]
+    p = model[1](hidden).detach().softmax(1)
+    hessians = torch.diag_embed(p) - p[:, :, None] * p[:, None]
+    expected = torch.einsum("ncmi,ncd,ndmj->ij", jacobian, hessians, jacobian) / len(data)
+
+    optimizer, total = (
+        fastopt.SecondOrderOptimizer(
+            model, curv_type, {"Linear": "Kron", "BatchNorm1d": "Diag"}, {"damping": 1.0}, lr=0.0
+        ),
+        0,
+    )
+    random_state = torch.get_rng_state()
+    for _ in range(100):
+        optimizer.step(closure_for(optimizer, data, target))
+        total += curvatures(optimizer)[0][1] / 100
+    assert (total - expected).norm() < 0.06 * expected.norm()
+    assert torch.equal(torch.get_rng_state(), random_state)
 
 
 @SHAPES
@@ -320,14 +337,6 @@ def test_a_compiled_model_gives_the_same_updates():
     assert_close(*(run(build(model, curvature_interval=2), range(4)) for model in (compiled, mlp())))
 
 
-def test_accumulating_outside_the_optimizer_warns():
-    optimizer = build(mlp())
-    for seed in range(2):
-        optimizer.model(batch(seed)[0]).mean().backward()
-    with pytest.warns(UserWarning, match="acc_steps"):
-        optimizer.step()
-
-
 @pytest.mark.parametrize("acc_steps", [1, 2])
 def test_the_closure_may_unscale_to_clip(acc_steps):
     runs = []
@@ -364,11 +373,6 @@ def test_a_run_resumes_while_a_layer_is_frozen(split):
 
 def test_passes_that_cannot_be_joined_do_not_go_unnoticed():
     optimizer, data = build(mlp()), batch(0)[0].requires_grad_()
-    output = optimizer.model(data)
-    output.mean().backward(retain_graph=True)
-    output.square().mean().backward()
-    with pytest.warns(UserWarning, match="Add the losses first"):
-        optimizer.step()
     loss = optimizer.model(data).mean()
     loss.backward(retain_graph=True)
     slope = data.grad

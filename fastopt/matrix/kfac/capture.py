@@ -20,7 +20,7 @@ FactorSums = dict[Layer, list[Tensor]]  # one for each of a layer's factors, as 
 
 
 class Capture(taps.Listener):
-    """While it is active, it notes the dtype of each layer's output. It sums rows only if it also `measures`."""
+    """While it is active, it notes each layer's output dtype. It sums rows if it `measures`, and overdue ones."""
 
     def __init__(self, layer_of: Callable[[nn.Module], Layer | None]) -> None:
         """`layer_of` is asked about a module whose weight is not the one that its hook was made for."""
@@ -43,6 +43,9 @@ class Capture(taps.Listener):
         every = self._returned | self._accumulated
         return {layer: sums for layer, sums in every.items() if layer.weight.grad is not None}
 
+    def is_tapping(self, layer: Layer) -> bool:
+        return self.active or layer.is_overdue
+
     def site_for(self, layer: Layer | None, x: Tensor, output: Any) -> taps.Site | None:
         if layer and own_weight(layer.module) is not layer.weight:
             layer_of = self._layer_of()
@@ -51,7 +54,7 @@ class Capture(taps.Listener):
             return None
         if output.requires_grad:
             self.dtypes[layer] = output.dtype
-        if not self.measures:
+        if not self.measures and not layer.is_overdue:
             return None
         self.called.add(layer)
         return taps.Site(self, layer, layer.weight)

@@ -6,20 +6,32 @@ from typing import Any
 from fastopt.core import checks
 from fastopt.core.declarations import STEP, Group, Slot
 
-UPDATES = "updates"  # in a checkpoint's first group
+_UPDATES = "updates"  # in a checkpoint's first group
 _ONLY_ADAMWS = ("amsgrad", "maximize", "decoupled_weight_decay", "foreach", "capturable", "differentiable", "fused")
 
 
-def take_updates(groups: list[Group]) -> int:
-    """Take what is not a setting of KFAC out of the groups, and return the number of updates for its intervals."""
-    if UPDATES not in groups[0] and all("amsgrad" in group for group in groups):
+def put_updates(groups: list[Group], count: int, overdue: Sequence[int]) -> None:
+    """Save the count, in a pair with the places of any overdue weights.
+
+    They get no key of their own, since `torch.distributed.checkpoint` would then miss it in earlier releases' files.
+    """
+    groups[0][_UPDATES] = (count, tuple(overdue)) if overdue else count
+
+
+def take_updates(groups: list[Group]) -> tuple[int, Sequence[int]]:
+    """Take what is not a setting of KFAC out of the groups, and return what `put_updates` was given."""
+    if _UPDATES not in groups[0] and all("amsgrad" in group for group in groups):
         for group in groups:
             _take_adamws_settings(group)
-        return 0
-    updates = groups[0].pop(UPDATES, None)
-    if type(updates) is not int or updates < 0:
-        raise ValueError(f"its first group has no count of {UPDATES}, so it is neither KFAC's nor AdamW's")
-    return updates
+        return 0, ()
+    saved = groups[0].pop(_UPDATES, None)
+    count, overdue = saved if isinstance(saved, tuple | list) and len(saved) == 2 else (saved, ())
+    if type(count) is not int or count < 0:
+        raise ValueError(f"its first group has no count of {_UPDATES}, so it is neither KFAC's nor AdamW's")
+    places = range(sum(len(group["params"]) for group in groups))
+    if not isinstance(overdue, tuple | list) or not all(type(place) is int and place in places for place in overdue):
+        raise ValueError(f"its {_UPDATES} name parameters that it does not have")
+    return count, overdue
 
 
 def _take_adamws_settings(group: Group) -> None:

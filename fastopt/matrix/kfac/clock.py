@@ -19,10 +19,10 @@ class Clock:
 
     def advance(self, skipped: Tensor | None) -> None:
         """`skipped` says whether this step was, if it could have been."""
-        self.updates += 1
         if skipped is not None:
             with torch.inference_mode(False):
                 self._skipped = skipped.int() if self._skipped is None else self._skipped + skipped.to(self._skipped)
+        self.updates += 1
 
     def questions(self) -> list[Tensor]:
         return [] if self._skipped is None else [self._skipped]

@@ -55,7 +55,7 @@ def _keys(layer: Layer) -> list[tuple[Factor, str]]:
     return [(factor, key) for factor in layer.factors for key in (factor.average, factor.inverse)]
 
 
-def blend(layer: Layer, entries: Entries, sums: list[Tensor], decay: float) -> Tensor:
+def blend(layer: Layer, entries: Entries, sums: list[Tensor], decay: float, only_if: Tensor | None = None) -> Tensor:
     """Put new averages into `entries`. A side whose sum is zero or not finite keeps its own.
 
     It returns whether both sides' sums were used, and does not wait.
@@ -65,6 +65,7 @@ def blend(layer: Layer, entries: Entries, sums: list[Tensor], decay: float) -> T
         mean = diagonal(side, by_factor).mean()  # an entry that is not finite shows on the diagonal
         share = torch.where(has_started(side, entries), 1 - decay, torch.ones_like(mean))
         is_usable = (mean > 0) & (mean < torch.inf)
+        is_usable = is_usable if only_if is None else is_usable & only_if
         for factor in side:
             # Ā ← decay · Ā + (1 − decay) · A / mean(diag A)
             old = entries[factor.average]

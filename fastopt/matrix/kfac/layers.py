@@ -40,10 +40,16 @@ class Layer:
     shape: torch.Size  # of the weight, when its sides were cut
     inputs: list[Factor]
     outputs: list[Factor]
+    is_overdue: bool = False  # whether its next call is measured, at whichever step
 
     @property
     def factors(self) -> list[Factor]:
         return self.inputs + self.outputs
+
+    @property
+    def is_stepped(self) -> bool:
+        """As in `torch.optim`, a frozen weight is stepped for as long as it has a `.grad`."""
+        return self.weight.requires_grad or self.weight.grad is not None
 
     @property
     def dtype(self) -> torch.dtype:

@@ -1,5 +1,6 @@
 """KFAC: its settings, and the order of a step."""
 
+import math
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -14,12 +15,14 @@ from fastopt.compat.modules import own_weight
 from fastopt.compat.optimizer import then
 from fastopt.core import checks, validation
 from fastopt.core.checkpoint import Reading, StateDict
-from fastopt.core.declarations import Algorithm, Group
+from fastopt.core.declarations import Algorithm, Group, working_dtype
 from fastopt.core.docstrings import documented, documented_as
 from fastopt.core.model import first_places, listed_layers
 from fastopt.core.optimizer import forwarded
+from fastopt.core.state import differs
+from fastopt.core.writing import end_writing
 from fastopt.curvature import factorise
-from fastopt.curvature.hooks import Hooks, mark_complete, refuse_shards
+from fastopt.curvature.hooks import Hooks, refuse_shards
 from fastopt.first_order import clipping
 from fastopt.first_order.base import FirstOrderOptimizer
 from fastopt.matrix import summary_table
@@ -28,6 +31,7 @@ from fastopt.matrix.kfac import factors, rounding, summary, watchdog
 from fastopt.matrix.kfac.capture import Capture
 from fastopt.matrix.kfac.clock import Clock
 from fastopt.matrix.kfac.layers import Layer, Verdict, survey
+from fastopt.matrix.kfac.overdue import Overdue
 from fastopt.matrix.kfac.ranks import Ranks
 from fastopt.matrix.kfac.refresh import FactorRefresh
 from fastopt.reference.adamw import ADAMW, PLAIN_ADAMW
@@ -114,7 +118,7 @@ class KFAC(FirstOrderOptimizer):
         **options: Any,
     ) -> None:
         checks.model(self._name, model)
-        self.model, self._clock, self._ranks = model, Clock(), Ranks(process_group)
+        self.model, self._clock, self._overdue, self._ranks = model, Clock(), Overdue(), Ranks(process_group)
         self._refuse_shards()
         self._curvature_interval = checks.integer("curvature_interval", curvature_interval)
         self._inverse_interval = checks.integer("inverse_interval", inverse_interval)
@@ -126,7 +130,7 @@ class KFAC(FirstOrderOptimizer):
         super().__init__(params, defaults, model=model, **options)
         self._attach()
 
-    @then(mark_complete)
+    @then(end_writing)
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, and the curvature if that is due. `.grad` is left as it is.
 
@@ -151,7 +155,7 @@ class KFAC(FirstOrderOptimizer):
             >>> model.weight.grad is None
             True
         """
-        self._hooks.forget_gradients()
+        self._listener.forget_gradients()
         super().zero_grad(set_to_none)
 
     @documented_as(Hooks.close)
@@ -272,6 +276,7 @@ class KFAC(FirstOrderOptimizer):
         watchdog.warn_of_large_factors(found, params, self._notices)
         self._layers = [known.get((layer.module, id(layer.weight), layer.shape), layer) for layer in found]
         self._outline = outline
+        self._overdue.mark(self._layers)
         if self._orthogonalize:
             self._preconditioned = frozenset(id(layer.weight) for layer in self._layers)
         if self._listener.close.alive:
@@ -306,6 +311,7 @@ class KFAC(FirstOrderOptimizer):
     def _schedule_capture(self) -> None:
         self._listener.measures = self._is_due(self.curvature_interval)
         self._listener.active = self._listener.measures or self._is_due(self.inverse_interval)
+        self._overdue.mark(self._layers)
 
     def _settle_the_clock(self) -> None:
         self._clock.settle(iter(factorise.read(self._clock.questions())))
@@ -313,7 +319,7 @@ class KFAC(FirstOrderOptimizer):
 
     @never_compiled
     def _step(self) -> None:
-        self._hooks.check_can_step()
+        self._hooks.refuse_if_closed()
         self._refuse_capture(self.param_groups[0]["params"])
         self._refuse_flat_buffers()
         self._check_ranks()
@@ -321,11 +327,11 @@ class KFAC(FirstOrderOptimizer):
         params, groups = self._params_and_groups()
         # Walking all modules takes long, so it is done only where a new one's hook would be missed.
         is_before_measuring = (self._clock.updates + 1) % self.curvature_interval == 0
-        layers = [layer for layer in self._follow_model(is_before_measuring) if layer.weight.requires_grad]
+        layers = [layer for layer in self._follow_model(is_before_measuring) if layer.is_stepped]
         places = first_places(params)
         group_of = {layer: self.param_groups[groups[places[id(layer.weight)]]] for layer in layers}
         with torch.no_grad(), full_precision(*{param.device for param in params}):
-            refresh, is_skipped = self._refresh(group_of)
+            refresh, peak = self._refresh(group_of)
 
         host_states = {}
         for layer in layers:
@@ -335,60 +341,87 @@ class KFAC(FirstOrderOptimizer):
             ready = (place for place, state in host_states.items() if state.inverses is not None)
             self._preconditioned = frozenset(id(params[place]) for place in ready)
 
-        def commit() -> None:
-            self._hooks.is_writing = True
-            self._watchdog.misses.update(refresh.misses)
-            for layer, entries in refresh.entries.items():
-                self.state[layer.weight].update(entries)
-
-        step = self._update(host_states, before_writing=commit)
-        if not is_skipped:
-            self._clock.advance(clipping.was_skipped(step))
+        was_skipped = self._update(host_states)()
+        is_skipped = peak is not None and not math.isfinite(peak)
+        if refresh.is_due and was_skipped is not None:
+            is_in_doubt = self.skip_nonfinite and (self._clipper.group is not None or (peak or 0) > clipping.SAFE_PEAK)
+            is_skipped, was_skipped = is_in_doubt and differs(was_skipped), None
+        if is_skipped:
+            FactorRefresh(self._outdated(group_of), self.state, self._ranks).commit(None)
+        else:
+            self._commit(refresh, was_skipped)
         self._listener.reset()
         self._schedule_capture()
         if is_skipped:
             return
 
         has_gradients = any(param.grad is not None for param in params)
-        silent = self._watchdog.warnings(layers, refresh.stale, self.state, self.curvature_interval, has_gradients)
+        trained = [layer for layer in layers if layer.weight.requires_grad]
+        silent = self._watchdog.warnings(trained, refresh.stale, self.state, self.curvature_interval, has_gradients)
         for message in (*refresh.warnings, *silent):
-            mark_complete(self)  # a warning that is raised as an error says so itself
+            self._writing.end()  # a warning that is raised as an error says so itself
             self._notices.say(message)
 
-    def _refresh(self, groups: dict[Layer, Group]) -> tuple[FactorRefresh, bool]:
-        """This update's new entries of the state, and whether the step is known to be skipped."""
-        outdated = {
+    def _outdated(self, groups: dict[Layer, Group]) -> dict[Layer, Group]:
+        """The layers whose state lacks its factors, or has them on another device."""
+        return {
             each: groups[each] for each in groups if not factors.is_conformed(each, self.state.get(each.weight, {}))
         }
+
+    def _refresh(self, groups: dict[Layer, Group]) -> tuple[FactorRefresh, float | None]:
+        """This update's new entries of the state, and `clipping.peak_before_a_step` if that has been read."""
+        outdated, peak = self._outdated(groups), None
         if not all(self.state.get(layer.weight) for layer in outdated):
             self._follow_replaced_parameters()
-        measures, inverts = self._is_due(self.curvature_interval), self._is_due(self.inverse_interval)
-        if not measures and not inverts:
-            return FactorRefresh(outdated, self.state, self._ranks), False
+        if self._is_due(self.curvature_interval) or self._is_due(self.inverse_interval):
+            refresh, grads = self._start_refreshing(groups), (param.grad for param in self._params())
+            peak_on_device = clipping.peak_before_a_step(grads, self.skip_nonfinite, scale_and_overflow(self)[1])
+            peaks = [] if peak_on_device is None else [peak_on_device.to(working_dtype(peak_on_device.dtype))]
+            answers = iter(factorise.read([*self._clock.questions(), *peaks, *refresh.questions()]))
+            is_on_time = self._clock.settle(answers)
+            peak = next(answers) if peaks else None
+            if is_on_time and math.isfinite(peak or 0):
+                refresh.settle(answers, self._orthogonalize)
+                return refresh, peak
 
-        refresh = FactorRefresh(groups, self.state, self._ranks)
-        if measures:
+        overdue = {
+            layer: group for layer, group in groups.items() if layer.is_overdue and layer.weight.grad is not None
+        }
+        refresh = FactorRefresh(outdated | overdue, self.state, self._ranks)
+        if overdue:
+            refresh.make_up(self._listener.sums(), self._overdue)
+        return refresh, peak
+
+    def _start_refreshing(self, groups: dict[Layer, Group]) -> FactorRefresh:
+        refresh, inverts = FactorRefresh(groups, self.state, self._ranks), self._is_due(self.inverse_interval)
+        refresh.is_due = True
+        if self._is_due(self.curvature_interval):
             refresh.measure(self._listener.sums(), self._watchdog.misses)
+        else:
+            refresh.make_up(self._listener.sums(), self._overdue)
         if inverts or refresh.unheard - self._watchdog.reported:
             refresh.ask_for_stale_layers(self._watchdog.misses)
         if inverts:
-            with_gradients = (layer for layer in groups if layer.weight.grad is not None)
-            refresh.invert({layer: self._rounding_error(layer, groups[layer]) for layer in with_gradients})
+            refresh.invert({layer: self._rounding_error(layer, groups[layer]) for layer in groups}, self._orthogonalize)
+        return refresh
 
-        grads = (param.grad for param in self._params())
-        will_skip = clipping.will_be_skipped(grads, self.skip_nonfinite, scale_and_overflow(self)[1])
-        skip = [] if will_skip is None else [will_skip]
-        answers = iter(factorise.read([*self._clock.questions(), *skip, *refresh.questions()]))
-        is_on_time = self._clock.settle(answers)
-        is_skipped = bool(skip and next(answers))
-        if is_skipped or not is_on_time:
-            return FactorRefresh(outdated, self.state, self._ranks), is_skipped
-        refresh.settle(answers, self._orthogonalize)
-        return refresh, False
+    def _commit(self, refresh: FactorRefresh, was_skipped: Tensor | None) -> None:
+        with torch.no_grad():
+            refresh.commit(was_skipped)
+        self._watchdog.misses.update(refresh.misses)
+        if refresh.missed is not None:
+            self._overdue = Overdue(layer.weight for layer in refresh.missed)
+        for layer in refresh.late:
+            self._overdue.made_up_for(layer, was_skipped)
+        self._clock.advance(was_skipped)
 
     def _rounding_error(self, layer: Layer, group: Group) -> float:
         weight: Any = layer.weight
-        dtypes = [weight.dtype, weight.grad.dtype, self._listener.dtypes.get(layer, weight.dtype)]
+        dtypes = [
+            weight.dtype,
+            getattr(weight.grad, "dtype", weight.dtype),
+            self._listener.dtypes.get(layer, weight.dtype),
+        ]
         return rounding.relative_error(dtypes, self._formats.has_8_bit_moments(weight, group))
 
     # Checkpoints
@@ -402,10 +435,13 @@ class KFAC(FirstOrderOptimizer):
 
     def _save_own(self, state_dict: StateDict) -> None:
         self._settle_the_clock()
-        state_dict["param_groups"][0][kfac_checkpoint.UPDATES] = self._clock.updates
+        places = first_places(self._params())
+        overdue = [places[id(weight)] for weight in self._overdue.weights() if id(weight) in places]
+        kfac_checkpoint.put_updates(state_dict["param_groups"], self._clock.updates, overdue)
 
     def _read_own(self, state_dict: StateDict) -> Reading:
-        layers, updates = self._follow_model(), kfac_checkpoint.take_updates(state_dict["param_groups"])
+        layers, params = self._follow_model(), self._params()
+        updates, overdue = kfac_checkpoint.take_updates(state_dict["param_groups"])
         saved = dict(validation.saved_states(self.param_groups, state_dict))
         for member in self._members():
             kfac_checkpoint.match_moments(saved[member.param], member.slots)
@@ -418,7 +454,8 @@ class KFAC(FirstOrderOptimizer):
             for layer in with_factors:
                 self.state[layer.weight].update(factors.conformed(layer, self.state[layer.weight]))
             self._clock, self._watchdog, self._has_been_loaded = Clock(updates), watchdog.Watchdog(), True
-            self._hooks.start_anew()
+            self._overdue = Overdue(params[place] for place in overdue)
+            self._listener.reset()
             self._schedule_capture()
 
         return super()._read_own(state_dict)._replace(commit=commit)

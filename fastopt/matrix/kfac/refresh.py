@@ -1,8 +1,8 @@
 """One update's new factors and inverses, held back until it is known that the update is taken."""
 
 import functools
-from collections.abc import Iterator, Mapping
-from typing import Any, cast
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from fastopt.curvature.inversion import Inversion
 from fastopt.matrix.kfac import factors, rounding, watchdog
 from fastopt.matrix.kfac.capture import FactorSums
 from fastopt.matrix.kfac.layers import Layer
+from fastopt.matrix.kfac.overdue import Overdue
 from fastopt.matrix.kfac.ranks import Ranks
 
 
@@ -22,26 +23,25 @@ class FactorRefresh:
     def __init__(self, groups: Mapping[Layer, dict[str, Any]], states: Mapping[Any, Any], ranks: Ranks) -> None:
         self._groups, self._states, self._ranks = groups, states, ranks
         self.entries = {layer: factors.conformed(layer, states.get(layer.weight, {})) for layer in groups}
+        self.missed: list[Layer] | None = None  # on a step that measures, the layers that it has not reached
+        self.late: list[Layer] = []
+        self.is_due = False  # whether it measures or inverts
         self.misses: dict[Layer, Tensor] = {}
         self.unheard: set[Layer] = set()  # with a gradient and no sums at all
         self.stale: list[Layer] = []
         self.warnings: list[str] = []
         self._inversion: Inversion[Layer] | None = None
         self._errors: dict[Layer, Tensor] = {}
-        self._flags: dict[str, dict[Layer, Tensor]] = {"stale": {}, "masked": {}, "noisy": {}}
+        self._flags: dict[str, dict[Layer, Tensor]] = {"stale": {}, "noisy": {}}
 
     def measure(self, sums: FactorSums, misses: Mapping[Layer, Tensor]) -> None:
         """Blend the sums into the running averages, and count on from `misses`."""
-        if self._ranks.averages:  # in copies, so that a step can be tried again
-            sums = {
-                layer: list(map(Tensor.clone, sums[layer])) if layer in sums else layer.blank_sums()
-                for layer in self.entries
-            }
-            self._ranks.add_up([total for totals in sums.values() for total in totals])
+        self.missed = [layer for layer in self._groups if not was_reached(layer, sums, self._ranks)]
+        sums = self._over_all_ranks(sums, self._groups)
         for layer, group in self._groups.items():
             if layer in sums:
                 was_usable = factors.blend(layer, self.entries[layer], sums[layer], float(group["factor_decay"]))
-            if (grad := layer.weight.grad) is None:
+            if (grad := layer.weight.grad) is None or not layer.weight.requires_grad:
                 continue
             # An idle expert's gradient is zero.
             self.misses[layer] = grad.any().int() + (misses[layer].to(grad.device) if layer in misses else 0)
@@ -50,11 +50,36 @@ class FactorRefresh:
             else:
                 self.unheard.add(layer)
 
+    def make_up(self, sums: FactorSums, overdue: Overdue) -> None:
+        """Blend in the sums of the overdue layers that this step has reached."""
+        self.late = [layer for layer in self._groups if layer.is_overdue and was_reached(layer, sums, self._ranks)]
+        sums = self._over_all_ranks(sums, self.late)
+        for layer in self.late:
+            decay = float(self._groups[layer]["factor_decay"])
+            factors.blend(layer, self.entries[layer], sums[layer], decay, only_if=overdue.flag_of(layer))
+
+    def _over_all_ranks(self, sums: FactorSums, layers: Iterable[Layer]) -> FactorSums:
+        if not self._ranks.averages:
+            return sums
+        # In copies, so that a step can be tried again.
+        sums = {each: list(map(Tensor.clone, sums[each])) if each in sums else each.blank_sums() for each in layers}
+        self._ranks.add_up([total for totals in sums.values() for total in totals])
+        return sums
+
+    def commit(self, was_skipped: Tensor | None) -> None:
+        """Store the entries. If the step may have been skipped, only `make_up` may have changed them."""
+        for layer, entries in self.entries.items():
+            state = self._states[layer.weight]
+            if was_skipped is not None and layer in self.late:
+                old, keeps = factors.conformed(layer, state), was_skipped.to(layer.weight.device)
+                entries = entries | {f.average: old[f.average].where(keeps, entries[f.average]) for f in layer.factors}
+            state.update(entries)
+
     def ask_for_stale_layers(self, misses: Mapping[Layer, Tensor]) -> None:
         self._flags["stale"] = {layer: count >= watchdog.PATIENCE for layer, count in {**misses, **self.misses}.items()}
 
-    def invert(self, errors: Mapping[Layer, float]) -> None:
-        """`errors` has the rounding error that this rank knows of, for each layer with a gradient."""
+    def invert(self, errors: Mapping[Layer, float], orthogonalize: bool) -> None:
+        """`errors` has the rounding error that this rank knows of, for each layer."""
         problems = {layer: self._problems(layer) for layer in self.entries}
         started = {
             layer: factors.has_started(layer.inputs, entries) & factors.has_started(layer.outputs, entries)
@@ -65,14 +90,12 @@ class FactorRefresh:
         extra_sums = [tensor for report in reports.values() for tensor in report]
         self._inversion = Inversion(problems, started, functools.partial(self._ranks.shared_out, extra_sums=extra_sums))
 
-        for layer in errors:
-            self._flags["masked"][layer] = watchdog.looks_masked(layer, self.entries[layer])
         for layer, (total, reporting_ranks) in reports.items():
             self._errors[layer] = total / reporting_ranks.clamp(min=1)
             inverses = layer.inverses(self._inversion.first_tries(layer))
-            grad = cast(Tensor, layer.weight.grad).to(layer.dtype)
-            moment = layer.as_matrix(rounding.next_moment(grad, self._states.get(layer.weight, {})))
-            self._flags["noisy"][layer] = rounding.is_too_noisy(moment, inverses, self._errors[layer])
+            grad = torch.zeros_like(layer.weight) if layer.weight.grad is None else layer.weight.grad
+            moment = layer.as_matrix(rounding.next_moment(grad.to(layer.dtype), self._states.get(layer.weight, {})))
+            self._flags["noisy"][layer] = rounding.is_too_noisy(moment, inverses, self._errors[layer], orthogonalize)
 
     def _problems(self, layer: Layer) -> list[Damped]:
         averages = [self.entries[layer][factor.average] for factor in layer.factors]
@@ -95,8 +118,6 @@ class FactorRefresh:
             self.entries[layer] |= {factor.inverse: block for factor, block in zip(layer.factors, blocks)}
             self.entries[layer][factors.READY] = True
         self.warnings += [watchdog.NOT_INVERTED.format(layer.name) for layer in failed]
-        if raised["masked"]:
-            self.warnings.append(watchdog.MASKED.format(watchdog.names_of(raised["masked"])))
 
     def _with_more_damping(
         self, inverses: Mapping[Layer, list[Tensor]], orthogonalize: bool
@@ -109,6 +130,11 @@ class FactorRefresh:
                 problems.append(Damped(average, torch.maximum(damping, enough)))
         solutions = iter(self._ranks.shared_out(problems, factorise.invert) if problems else ())
         return {layer: [next(solutions)[0] for _ in blocks] for layer, blocks in inverses.items()}
+
+
+def was_reached(layer: Layer, sums: FactorSums, ranks: Ranks) -> bool:
+    """Ranks must agree without asking each other, and DDP gives a gradient to all of them or to none."""
+    return layer.weight.grad is not None if ranks.averages else layer in sums
 
 
 def _report(layer: Layer, error: float) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Keeping the inverses from amplifying the rounding of a 16-bit gradient, or of an 8-bit moment.
+"""Keeping the inverses from amplifying the rounding of a gradient, or of an 8-bit moment.
 
 With fewer rows than a layer is wide, the exact gradient lies in a few directions, whose eigenvalues λ are large.
 Rounding spreads over all directions. The inverses scale it by 1/δ on each side and the gradient by 1/λ, so that the
@@ -12,12 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastopt.core.formats import HALVES
 from fastopt.reference.engine import eight_bit
 from fastopt.reference.kfac import Inverses, preconditioned
 
+# One rounding to 16 bits. A float32 gradient has that of its sums too, and its inverses their own.
+_ERRORS = {dtype: 0.21 * torch.finfo(dtype).eps for dtype in HALVES} | {torch.float32: 3e-7}
 _EIGHT_BIT_ERROR = 0.01  # about that of one rounding to codes
 _GRADIENTS_SHARE = 0.4  # of the moment's norm, for independent gradients and a β₁ of 0.9
 _MOST_NOISE = 0.35  # of the direction's norm. Its cosine with the exact one is then 0.94
+_MOST_NOISE_BEFORE_ITERATING = 0.002
+_HARMLESS_GAIN = 100  # Muon's iteration amplifies a 16-bit gradient's rounding with any damping, so more does not pay
 _NOISE_AFTERWARDS = 0.1
 _NOISE_BEFORE_ITERATING = 0.0005  # Muon's iteration multiplies small singular values by up to 484
 
@@ -26,7 +31,7 @@ def relative_error(dtypes: Iterable[torch.dtype], has_8_bit_moment: bool) -> flo
     """The root mean square error of a moment whose gradients have passed through those dtypes, or 0 if it is exact."""
     if has_8_bit_moment:
         return _EIGHT_BIT_ERROR
-    return max((0.21 * torch.finfo(dtype).eps for dtype in dtypes if dtype.itemsize == 2), default=0.0)
+    return max(_ERRORS.get(dtype, 0.0) for dtype in dtypes)
 
 
 def next_moment(grad: Tensor, state: Mapping[str, Any]) -> Tensor:
@@ -45,12 +50,13 @@ def _normalised(tensor: Tensor) -> Tensor:
     return tensor / torch.linalg.vector_norm(tensor).clamp(min=torch.finfo(tensor.dtype).tiny)
 
 
-def is_too_noisy(moment: Tensor, inverses: Inverses, error: Tensor) -> Tensor:
+def is_too_noisy(moment: Tensor, inverses: Inverses, error: Tensor, orthogonalize: bool) -> Tensor:
     """Whether independent errors in a moment of [outputs, inputs] make up too much of its direction."""
     left, right = (torch.cat([block.square().sum(1) for block in side]) for side in (inverses.outputs, inverses.inputs))
     noise = error * (left @ moment.square() @ right).sqrt()
     direction = preconditioned(moment, inverses._replace(is_transposed=False))
-    return noise > _MOST_NOISE * torch.linalg.vector_norm(direction)
+    most = (_HARMLESS_GAIN * error).clamp(_MOST_NOISE_BEFORE_ITERATING, _MOST_NOISE) if orthogonalize else _MOST_NOISE
+    return noise > most * torch.linalg.vector_norm(direction)
 
 
 def enough_damping(factor: Tensor, inverse: Tensor, error: Tensor, orthogonalize: bool) -> Tensor:

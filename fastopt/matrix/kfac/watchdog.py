@@ -1,4 +1,4 @@
-"""Warning of layers that are listed as preconditioned and are not, and of what preconditioning does to a mask."""
+"""Warning of layers that are listed as preconditioned and are not."""
 
 import reprlib
 from collections import Counter
@@ -13,21 +13,15 @@ from fastopt.matrix.kfac import factors
 from fastopt.matrix.kfac.layers import Layer
 
 PATIENCE = 3  # measuring steps
-_MASKED_SHARE = 0.01  # of a layer's weights
-_GROWING_SHARE = 0.001  # of the masked ones. A weight that is not masked may be zero by chance
 _LARGEST_FACTORS, _LARGEST_RATIO = 64e6, 20  # in bytes, and over AdamW's state
 
 NOT_INVERTED = (
     "The factors of layer {!r} could not be inverted, so it keeps its previous inverses, or goes without. Raise the "
     "damping."
 )
-MASKED = (
-    "The layers {} have weights that are zero and get a zero gradient, as under a mask. K-FAC mixes a layer's "
-    "gradients, so those weights move. Mask the weights after each step, or name the layers in skip_layers."
-)
 _UNMEASURED = (
     "KFAC sees gradients but no curvature for the layers {}, so they keep their old factors, or go without K-FAC. That "
-    "happens if their forward hooks do not run, as in a CUDA graph, or if they are idle on every step that measures. "
+    "happens if their forward hooks do not run, or if their outputs do not reach the loss on the steps that measure. "
     "Call the layers themselves, outside any graph, or change curvature_interval, or name them in skip_layers."
 )
 _NOTHING = (
@@ -50,17 +44,6 @@ def warn_of_large_factors(layers: Iterable[Layer], params: Iterable[Tensor], not
     adamws = 8 * sum(map(Tensor.numel, trained))
     if size > max(_LARGEST_FACTORS, _LARGEST_RATIO * adamws):
         notices.say(_LARGE.format(size / 1e6, size / adamws), subject="large factors")
-
-
-def looks_masked(layer: Layer, entries: factors.Entries) -> Tensor:
-    """Whether many weights are zero and get no gradient, though the inputs and outputs that they join are active.
-
-    Of weights that only start at zero, as in an identity matrix, some do get one.
-    """
-    is_zero, has_gradient = layer.as_matrix(layer.weight == 0), layer.as_matrix(layer.weight.grad != 0)
-    rows, columns = (factors.diagonal(side, entries) > 0 for side in (layer.outputs, layer.inputs))
-    masked, growing = (is_zero & ~has_gradient & rows[:, None] & columns).sum(), (is_zero & has_gradient).sum()
-    return (masked > _MASKED_SHARE * is_zero.numel()) & (growing < _GROWING_SHARE * masked) & ~is_zero.all()
 
 
 class Watchdog:

@@ -216,12 +216,12 @@ class Muon(FirstOrderOptimizer):
     # Settings
 
     def _settings_for(self, algorithm: Algorithm, group: Group) -> Group:
-        return group | PLAIN_ADAMW | {"eps": group["adam_eps"]} if algorithm is ADAMW else group
+        return group | PLAIN_ADAMW | {"eps": group["adam_eps"]} if algorithm == ADAMW else group
 
     def _config_for(self, algorithm: Algorithm, group: Group) -> Any:
         checks.NON_NEGATIVE.check("adam_eps", group["adam_eps"])
         c = super()._config_for(algorithm, group)
-        if algorithm is MUON and len(c.polynomials) != c.ns_steps:
+        if algorithm == MUON and len(c.polynomials) != c.ns_steps:
             allowed = f"3 values, or 3 for each of the {c.ns_steps} ns_steps"
             raise checks.invalid("ns_coefficients", group["ns_coefficients"], allowed)
         return c
@@ -250,11 +250,11 @@ class Muon(FirstOrderOptimizer):
             self._notices.of_uneven_inputs(self._model.ddp_wrappers())
             if self._pairing.update(self._whole_matrices()):
                 self._planner.plan = None  # which has them in the last order
-        self._update()
+        super()._step()
 
     def _whole_matrices(self) -> list[Tensor]:
         members = ((param, group) for group in self.param_groups for param in group["params"])
-        matrices = (param for param, group in members if self._algorithm_of(param, group) is MUON)
+        matrices = (param for param, group in members if self._algorithm_of(param, group) == MUON)
         return [matrix for matrix in dict.fromkeys(matrices) if not sharding.is_sharded_type(matrix)]
 
     def _order(self, params: list[Tensor]) -> Iterable[int]:

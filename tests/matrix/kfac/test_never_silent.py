@@ -13,7 +13,6 @@ from torch.utils.checkpoint import checkpoint
 import fastopt
 from tests.matrix.kfac.support import build, fit, loss_of, mlp, rows
 from tests.support import DEVICE, assert_close, assert_same, randn
-from tests.torchsso.support import build as build_second_order
 
 
 def input_factor_of(*batches):
@@ -83,52 +82,9 @@ def test_sums_that_are_never_usable_are_warned_of():
         fit(build(mlp()), range(7), backward)
 
 
-def test_a_layer_that_is_idle_on_every_step_that_measures_is_warned_of():
-    def backward(model, step):
-        loss_of(model[: 1 if step % 2 == 0 else None], rows(step)).backward()
-
-    with pytest.warns(UserWarning, match=r"no curvature for the layers \['2'\]"):
-        fit(build(mlp()), range(12), backward)
-
-
 def test_preconditioning_nothing_is_warned_of():
     with pytest.warns(UserWarning, match="preconditions none"):
         fit(build(mlp(), skip_layers=[nn.Linear]), [0])
-
-
-@pytest.mark.parametrize("make", [build, build_second_order], ids=["KFAC", "SecondOrderOptimizer"])
-def test_adapters_that_come_after_the_optimizer_are_warned_of(make):
-    optimizer = make(mlp())
-    optimizer.model.requires_grad_(False).append(nn.Linear(3, 3).to(DEVICE))
-    with pytest.warns(UserWarning, match="trains nothing"):
-        fit(optimizer, [0])
-
-
-@pytest.mark.parametrize("structure", [(5, 4), (5, 1)], ids=["elements", "rows"])
-def test_weights_that_a_gradient_mask_holds_at_zero_are_warned_of(structure):
-    model, kept = mlp(), randn(*structure, seed=1) > 0
-    model[0].weight.data *= kept
-    model[0].weight.register_hook(lambda grad: grad * kept)
-    with pytest.warns(UserWarning, match=r"\['0'\].*mask.*skip_layers"):
-        fit(build(model), [0])
-
-
-def test_a_layer_of_zeros_with_dead_inputs_is_no_mask():
-    model = mlp()
-    nn.init.zeros_(model[0].weight)
-    weight = fit(
-        build(model), [0], lambda model, step: loss_of(model, rows(0) * torch.arange(4).to(DEVICE)).backward()
-    )[0]
-    assert not weight[:, 0].any() and weight[:, 1:].all()
-
-
-def test_an_identity_matrix_between_relus_is_no_mask():
-    model = nn.Sequential(nn.ReLU(), nn.Linear(64, 64), nn.ReLU()).to(DEVICE)
-    nn.init.eye_(model[1].weight)
-    optimizer = fastopt.KFAC(model)
-    (model(randn(4, 64)) - 1).square().mean().backward()
-    assert ((model[1].weight == 0) & (model[1].weight.grad == 0)).float().mean() > 0.1
-    optimizer.step()  # a warning would be an error
 
 
 def test_skipped_steps_at_the_start_do_not_use_up_the_warning():

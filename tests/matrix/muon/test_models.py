@@ -3,7 +3,6 @@
 import copy
 import pickle
 import re
-import warnings
 
 import pytest
 import torch
@@ -128,13 +127,11 @@ def test_a_model_without_hidden_matrices_is_warned_of():
         fastopt.Muon.for_model(model, skip_layers="1.0")
 
 
-def test_adapters_that_come_after_the_optimizer_are_warned_of():
+def test_adapters_that_come_after_the_optimizer_are_refused():
     optimizer = fastopt.Muon.for_model(model := mlp())
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        optimizer.step()
+    optimizer.step()
     adapted(model, target_modules=["1"])(torch.arange(9)).sum().backward()
-    with pytest.warns(UserWarning, match="trains nothing.*peft_config"):
+    with pytest.raises(RuntimeError, match=r"train nothing.*peft_config"):
         optimizer.step()
 
 
