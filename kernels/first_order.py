@@ -34,7 +34,7 @@ def take_step(batch: Batch, algorithm: Algorithm, step: Step) -> Stages:
     passes = rule.sweeps if variant is None else rule.variants[variant]
     if batch.matrices:
         table.arrange(batch, passes, step)
-    table.upload(batch, _header(batch, step), step.configs, step.counters, step.advances, step.ema_decays)
+    table.upload(batch, _header(batch, step), step.configs, step.counters, step.advances, step.averaging)
 
     totals, prepare, sweeps = table.once(_build, rule, variant, bool(step.counters))
     if step.clipping is not None:

@@ -76,6 +76,7 @@ class GroupFacts(NamedTuple):
     lr_float32: Address = 0  # where `lr` is a tensor, one of these two has it, and the Config has 0
     lr_float64: Address = 0
     ema_share: float = 0.0  # of a new weight in its average
+    ema_warms_up: bool = False
 
 
 class Chunk(NamedTuple):

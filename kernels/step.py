@@ -70,12 +70,22 @@ def prepare_scalars(
         seed = noise.seed_of(state.step, seed, access.column(row, "first_index", LAYOUT))
     scalars = PREPARE(access.config(group, LAYOUT), state)
     if LAYOUT.has_average:
-        ema_share = tl.where(load(state.ema_started) == 0, 1.0, access.group_facts(group, LAYOUT).ema_share)
-        store(state.ema_started, 1)
+        ema_share = _advance_average(state, access.group_facts(group, LAYOUT))
         record = PREPARED.cls(skip=skip, grad_factor=factor, seed=seed, scalars=scalars, ema_share=ema_share)
     else:
         record = PREPARED.cls(skip=skip, grad_factor=factor, seed=seed, scalars=scalars)
     access.pack(prepared + tensor * PREPARED.words, record, exists, PREPARED)
+
+
+@inline
+def _advance_average(state: tl.tuple, facts: tl.tuple) -> tl.tensor:
+    """Count an update of the tensor's average, and return the new weight's share in it, which is 1 − d."""
+    updates = state.ema_updates.main
+    warm = tl.where(facts.ema_warms_up, 9.0 / (updates.raw + 10).to(tl.float64), 0.0)
+    share = tl.where(load(state.ema_started) == 0, 1.0, tl.maximum(facts.ema_share, warm))
+    store(state.ema_started, 1)
+    tl.store(updates.pointers, updates.raw + 1, updates.mask)
+    return share
 
 
 @inline

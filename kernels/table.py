@@ -16,6 +16,7 @@ from fastopt.core import cuda
 from fastopt.core.batch import Batch
 from fastopt.core.declarations import Slot, working_dtype
 from fastopt.core.strides import dense_axes
+from fastopt.first_order.declarations import Averaging
 from fastopt.kernels.layout import Axis, Columns, Counts, GroupFacts, Indexing, Record, layout_of
 from fastopt.kernels.runtime import Launch
 from fastopt.kernels.tuning import TUNING
@@ -87,14 +88,14 @@ class Table:
         configs: Sequence[Any],
         counters: Sequence[Tensor] = (),
         advances: Sequence[bool] = (),
-        ema_decays: Sequence[float | None] = (),
+        averaging: Sequence[Averaging | None] = (),
     ) -> None:
         """Send this step's header, addresses and settings."""
         self.layout.header.struct.pack_into(self._packed, 8 * self.layout.header_at, *header)
         if batch.addresses is not self._addresses:
             self._write_weights_and_state(batch)
         self._write_operands(batch)
-        self._write_groups(configs, counters, advances, ema_decays)
+        self._write_groups(configs, counters, advances, averaging)
         self._send()
         # This sets the chunks' size, and so the order of each sum. Idle tensors do not count: a resumed run has others.
         present = batch.presence(self._having)
@@ -137,14 +138,14 @@ class Table:
         configs: Sequence[Any],
         counters: Sequence[Tensor],
         advances: Sequence[bool],
-        ema_decays: Sequence[float | None],
+        averaging: Sequence[Averaging | None],
     ) -> None:
         pack, size, at = self.layout.group_struct.pack_into, 8 * self.layout.group_words, 8 * self._groups_at
         numbers_of = self.layout.numbers_of
         for group, config in enumerate(configs):
             facts = GroupFacts(counters[group].data_ptr(), advances[group]) if counters else _WITHOUT_A_COUNTER
-            if ema_decays and (decay := ema_decays[group]) is not None:
-                facts = facts._replace(ema_share=1 - decay)
+            if averaging and (own := averaging[group]) is not None:
+                facts = facts._replace(ema_share=1 - own.decay, ema_warms_up=own.warms_up)
             lr: Any = getattr(config, "lr", 0.0)
             if type(lr) is not float:
                 facts, config = facts._replace(**{_RATE_FIELDS[lr.dtype]: lr.data_ptr()}), config._replace(lr=0.0)

@@ -27,6 +27,13 @@ def parameters(module: Any) -> list[tuple[Tensor, Tensor | None]]:
     return [(each.sharded_param, getattr(each, "_unsharded_param", None)) for each in _records(module)]
 
 
+def drop_gathered_weights(module: Any) -> None:
+    """Have the next pass gather afresh. After an error in a forward pass, `reshard()` would keep the root's weights."""
+    for group in _groups(module):
+        group.wait_for_unshard()  # for any that were being prefetched
+        group._to_sharded()
+
+
 def modules_holding(params: Iterable[Tensor]) -> list[Any]:
     """The FSDP2 modules that hold any of these, sharded or gathered."""
     modules = _registered()

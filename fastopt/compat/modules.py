@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 
 class HiddenHook:
@@ -51,6 +51,12 @@ def show_hooks_to_the_compiler(module: nn.Module, cls: type) -> None:
     is_hooked = any(isinstance(hook, cls) for _, hook in module._forward_hooks.items())
     if is_hooked != isinstance(module._parameters, _HookedParameters):
         module._parameters = (_HookedParameters if is_hooked else dict)(module._parameters)
+
+
+def persistent_buffers(model: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
+    """The buffers that a checkpoint has, each with its module and name. The others are caches."""
+    found = ((module, *each) for module in model.modules() for each in module.named_buffers(recurse=False))
+    return [(module, name, buffer) for module, name, buffer in found if name not in module._non_persistent_buffers_set]
 
 
 def own_weight(module: nn.Module) -> nn.Parameter | None:

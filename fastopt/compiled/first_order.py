@@ -81,7 +81,8 @@ def take_step(batch: Batch, algorithm: Algorithm, step: Step) -> Stages:
     has_average = AVERAGE in batch.slots
     for group, numbers in prepared.numbers.items():
         numbers[recording.GRAD_FACTOR], numbers[recording.GROUP_COUNT] = factor, counts[group] or 0
-        numbers[recording.EMA_DECAY] = step.ema_decays[group] if has_average else 0
+        if has_average and (averaging := step.averaging[group]) is not None:
+            numbers[recording.EMA_DECAY], numbers[recording.EMA_WARMS_UP] = averaging
     addresses = list(map({group: address_of(own) for group, own in prepared.numbers.items()}.__getitem__, batch.groups))
     variants = list(map(prepared.variants.__getitem__, batch.groups))
     programs = [0 if skip else variant.address for variant in variants]

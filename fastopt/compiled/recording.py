@@ -12,11 +12,13 @@ from fastopt.compiled.operations import all_elements
 from fastopt.compiled.symbols import RECORDING, Recording, Symbol
 from fastopt.core.batch import Batch
 from fastopt.core.declarations import Algorithm
+from fastopt.first_order.declarations import Averaging
 from fastopt.reference.average import AVERAGE
 from fastopt.reference.engine.norms import resume
 from fastopt.reference.engine.update import TensorUpdate, WorkingTensors, working_gradient
 
-FACTS = GRAD_FACTOR, GROUP_COUNT, EMA_DECAY = range(3)  # a group's first numbers. Those of its Config follow
+# A group's first numbers. Those of its Config follow.
+FACTS = GRAD_FACTOR, GROUP_COUNT, EMA_DECAY, EMA_WARMS_UP = range(4)
 
 
 def columns_of(batch: Batch) -> dict[str, Column]:
@@ -78,10 +80,10 @@ def _record(columns: dict[str, Column], numbers: Sequence[float], run: Callable[
 def _step(batch: Batch, algorithm: Algorithm, outline: tuple, row: dict[str, Symbol]) -> list[tuple[Node, ...]]:
     """Take the step, and return the tensors whose norms it needed, for each time that it did."""
     config = algorithm.config(*_with_symbols(outline, count(len(FACTS))))
-    factor, group_count, ema_decay = (_number("fact", index) for index in FACTS)
+    factor, group_count, *averaging = (_number("fact", index) for index in FACTS)
     update = TensorUpdate(algorithm, batch, 0, row, config, None, factor, skip=False)
     update.group_count = group_count if algorithm.group_counter else None
-    update.ema_decay = ema_decay if AVERAGE in batch.slots else None  # type: ignore[assignment]
+    update.averaging = Averaging._make(averaging) if AVERAGE in batch.slots else None
     update.restart_seed()
     working, terms, sums = WorkingTensors(update, row), [], count()
     equations = algorithm.reference(working.weight, working.grad, working.state, config)

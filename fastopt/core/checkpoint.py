@@ -12,13 +12,14 @@ from fastopt.compat import fsdp
 from fastopt.compat.tensors import map_tensors
 from fastopt.core import checks, sharding, validation
 from fastopt.core.declarations import Group, Slot
-from fastopt.core.formats import LARGEST_SEED, REMAINDER, SEED, has_a_stray_remainder, suits_8_bits
+from fastopt.core.formats import AVERAGE_UPDATES, LARGEST_SEED, REMAINDER, SEED, has_a_stray_remainder, suits_8_bits
 from fastopt.core.loan import Loan
 from fastopt.core.model import first_places
 from fastopt.core.state import Member, MemberOf, StateKeeper, States, differs
 
 StateDict = dict[str, Any]
 _RUN_SETTINGS = ("backend", "moments", "clip_group", "process_group")  # wrappers copy keywords into groups
+_PAST_ANY_WARM_UP = 2**60
 
 
 class Reading(NamedTuple):
@@ -96,7 +97,8 @@ def is_blank(members: Iterable[Member], states: States, counters: Iterable[Any])
 def upgraded(state_dict: Any) -> StateDict:
     """A checkpoint of any release as format 4, in new dicts. Every upgrade of an old format belongs here.
 
-    Formats 1 and 2 need none. Format 3 kept a stochastic weight's seed in the lowest bits of a float64 scalar.
+    Formats 1 and 2 need none. Format 3 kept a stochastic weight's seed in the lowest bits of a float64 scalar,
+    and its average had no count, as it did not warm up.
     """
     validation.check_outline(state_dict)
     groups, states = list(map(dict, state_dict["param_groups"])), dict(state_dict["state"])
@@ -109,7 +111,16 @@ def upgraded(state_dict: Any) -> StateDict:
             state[carrier] = state[carrier].float()
             if seed:
                 state[SEED.key] = seed
+        has_started = state.get("ema") is not None and _number_in(state.get("ema_started", True))
+        if has_started and _number_in(state.get(AVERAGE_UPDATES.key, 0)) == 0:
+            state[AVERAGE_UPDATES.key] = torch.tensor(_PAST_ANY_WARM_UP, device="cpu")
     return {**state_dict, "state": states, "param_groups": groups}
+
+
+def _number_in(value: Any) -> Any:
+    """The value of a tensor of one element. Any other tensor gives None, and is left to the checks."""
+    has_one = isinstance(value, Tensor) and value.layout == torch.strided and value.numel() == 1 and not value.is_meta
+    return sharding.local(value).item() if has_one else None if isinstance(value, Tensor) else value
 
 
 def _is_scalar(value: Any, dtype: torch.dtype) -> bool:
@@ -229,9 +240,7 @@ def commit(loaded: Loaded, groups: list[Group], states: States, keeper: StateKee
 
     _keep_rate_tensors(groups, loaded.groups)
     for group, new in zip(groups, loaded.groups):
-        group.update(
-            {key: taken_on(new[key], group.get(key), False, in_place and key == keeper.counter) for key in new}
-        )
+        group.update({key: taken_on(new[key], group.get(key), False, in_place and key != "lr") for key in new})
     # A parameter at a time, so that there is never a second copy of all the state.
     for (param, _, slots, *_), state in _safe_from_overwriting(loaded.states, states) if in_place else loaded.states:
         old, theirs = states.get(param) or {}, {0, *map(memory_of, state.values())}
@@ -258,6 +267,7 @@ def _safe_from_overwriting(
 def _is_same_form(old: Any, new: Any) -> bool:
     return (
         isinstance(old, Tensor)
+        and isinstance(new, Tensor)
         and not old.is_inference()
         and (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
         and old.stride() == new.stride()

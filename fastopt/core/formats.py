@@ -20,6 +20,7 @@ SEED_STRIDE = 0x9E3779B  # added to a seed at step 1, so that a count that is re
 
 REMAINDER = Slot("remainder", dtype=torch.int16, kind="remainder", optional=True, stores="weight")
 SEED = Slot("seed", (), torch.int64, kind="seed", optional=True)  # of a stochastic weight; 0 until it is drawn
+AVERAGE_UPDATES = Slot("ema_updates", (), torch.int64, optional=True)  # of the average of a weight
 
 
 class Formats:

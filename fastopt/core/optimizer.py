@@ -20,6 +20,7 @@ from fastopt.core.formats import REMAINDER, Formats, has_a_stray_remainder
 from fastopt.core.loan import Loan
 from fastopt.core.model import Model
 from fastopt.core.notices import Notices
+from fastopt.core.overwrites import Overwrites
 from fastopt.core.plan import Plan, Planner
 from fastopt.core.replacement import Roster
 from fastopt.core.state import Member, State, StateKeeper, has_form, store
@@ -62,7 +63,7 @@ class Optimizer(torch.optim.Optimizer):
         self._model = Model(model, self._needs_the_model)
         self._roster, self._keeper, self._loan = Roster(), StateKeeper(formats, self._counter), Loan()
         self._planner = Planner(self._dtypes, self._needs_whole_tensors, self._notices)
-        self._writing = Writing()
+        self._writing, self._overwrites = Writing(), Overwrites()
         self._check_run_settings()
         self._check_group(defaults)
         make_step_lean(type(self))
@@ -339,6 +340,7 @@ class Optimizer(torch.optim.Optimizer):
         if any(has_a_stray_remainder(member.param, state) for member, state in loaded.states):
             self._planner.plan = None  # a new one adds it to the weight
         self._writing.end()
+        self._overwrites = Overwrites()  # the model may be loaded before or after
 
     # Copies
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from fastopt.core import backends, checks, cuda, exchange, matrices, sharding
 from fastopt.core.batch import WORKING, Batch, Operands, Signature, is_plain, picker
 from fastopt.core.declarations import Slot, working_dtype
-from fastopt.core.formats import SEED
+from fastopt.core.formats import REMAINDER, SEED
 from fastopt.core.notices import Notices
 from fastopt.core.state import Member, States, has_form
 from fastopt.core.strides import bytes_spanned
@@ -134,6 +134,7 @@ class Plan:
         """`signatures` has each member's signature, by its place in the operands."""
         self.batches = _batches(operands, signatures, backend)
         self.slots: dict[Tensor, tuple[Slot, ...]] = {operands.params[i]: each.slots for i, each in signatures.items()}
+        self.with_remainders = [param for param, slots in self.slots.items() if REMAINDER in slots]
         self._notices = notices
         self._tried_for: Any = None
         # It lets unmanaged parameters share a launch with the others, and is never saved.

@@ -16,13 +16,16 @@ from fastopt.core import checks, config, cuda, sharding
 from fastopt.core.batch import Operands
 from fastopt.core.checkpoint import Reading, StateDict
 from fastopt.core.declarations import STEP, Algorithm, Group
+from fastopt.core.formats import REMAINDER
+from fastopt.core.model import Model
 from fastopt.core.optimizer import Optimizer, forwarded, run_closure
 from fastopt.core.state import Member
-from fastopt.first_order import clipping, driver, float32_weights, formats, weights
+from fastopt.first_order import averaging, clipping, driver, float32_weights, formats, weights
 from fastopt.first_order.algorithms import Algorithms, need_whole_tensors
 from fastopt.first_order.declarations import Part, Shortcut, Step
 from fastopt.first_order.seeds import Seeds
-from fastopt.reference.average import AVERAGE, AVERAGE_STARTED
+from fastopt.first_order.substitution import Substitution
+from fastopt.reference.average import AVERAGE, AVERAGE_SLOTS
 
 _GRAD = attrgetter("grad")
 
@@ -41,6 +44,8 @@ class FirstOrderOptimizer(Optimizer):
             Give plain tensors that all of its ranks have a group with `"replicated": True`, so that they count once.
         ema_decay: The share of its old value that a running average of each weight keeps at a step, or `None` for no
             average. If it is given it becomes a key of each group. `using_ema_weights` puts the average into the model.
+        ema_warmup: Whether that share is at most (1 + n) / (10 + n) after n updates, as in diffusers, so that a short
+            run's average forgets its first weights.
         fused_amp: Whether the step itself unscales the gradients and skips after an overflow when a `GradScaler` calls
             it. float16 weights need this.
         moments: `"float32"`, or `"8bit"` to keep m and v of large tensors in 2.25 bytes an element instead of 8.
@@ -73,6 +78,7 @@ class FirstOrderOptimizer(Optimizer):
         skip_nonfinite: bool = False,
         clip_group: Any = None,
         ema_decay: float | None = None,
+        ema_warmup: bool = True,
         compensate: bool | str = True,
         fused_amp: bool = False,
         moments: str = "float32",
@@ -85,7 +91,9 @@ class FirstOrderOptimizer(Optimizer):
         self._weights = weights.Weights(is_a_partition=zero_group is not None and zero_group.size() > 1)
         self._seeds = Seeds()
         defaults = defaults | ({} if ema_decay is None else {"ema_decay": ema_decay})
+        defaults = defaults | ({} if checks.flag("ema_warmup", ema_warmup) else {"ema_warmup": False})
         super().__init__(params, defaults, self._formats, **options)
+        self._buffer_average = averaging.BufferAverage(Model(None) if self._weights.is_a_partition else self._model)
 
         clipping.limits(max_grad_norm, skip_nonfinite)
         self.max_grad_norm, self.skip_nonfinite = max_grad_norm, bool(skip_nonfinite)
@@ -126,21 +134,21 @@ class FirstOrderOptimizer(Optimizer):
 
         It returns a function that says whether the step was skipped, as `clipping.is_skipped` does.
         """
-        parts, ema_decays = self._parts(), weights.ema_decays(self.param_groups)
+        parts, averages = self._parts(), averaging.of_groups(self.param_groups)
         limits = clipping.limits(self.max_grad_norm, self.skip_nonfinite)
         params, groups = self._params_and_groups()
         if self._model.module is not None:
             self._check_the_model(params, communicates=limits is not None and self._clipper.group is not None)
 
         operands = Operands(params, groups, {"grad": list(map(_GRAD, params))})
-        switches = self._routing() + [decay is not None for decay in ema_decays]
+        switches = self._routing() + [each is not None for each in averages]
         moments = [group.get("moments", self._formats.moments) for group in self.param_groups]
         with torch.set_grad_enabled(False), self._planned(operands, switches, moments, limits is None) as plan:
             is_capturing = cuda.is_in_a_capture()
             driver.check_streams(self._notices.owner, plan, is_capturing)
             clip = None if limits is None else self._clipper.clipping(plan, params, *limits)
             shortcut = self._shortcut if self.backend == "auto" else None
-            step = Step(*scale_and_overflow(self), clip, ema_decays, shortcut, self._replicas, host_states)
+            step = Step(*scale_and_overflow(self), clip, averages, shortcut, self._replicas, host_states)
             driver.dry_run(plan, parts, step, self.backend)
 
             started = driver.Run(plan, parts, step, self._clipper.sum_over_all)
@@ -150,6 +158,9 @@ class FirstOrderOptimizer(Optimizer):
             if self._formats.compensate == formats.STOCHASTIC and not is_capturing:
                 self._seeds.draw(plan, is_skipped)
             started.finish()
+            if averages and averages[0] and self._buffer_average.has_layers and any(p.grad is not None for p in params):
+                self._buffer_average.update(self.param_groups[0], averages[0], is_skipped())
+            self._overwrites.note_step(plan.with_remainders)
             if clip is not None:
                 self.grad_norm = clip.grad_norm
         return is_skipped
@@ -173,7 +184,7 @@ class FirstOrderOptimizer(Optimizer):
         return config.read(algorithm.config, self._settings_for(algorithm, group))
 
     def _config(self, group: Group) -> Any:
-        weights.ema_decay_of(group)
+        averaging.of_group(group)
         self._formats.moments_of(group)
         if checks.flag("replicated", group.get("replicated")) and self._weights.is_a_partition:
             raise ValueError('ZeroRedundancyOptimizer gives each parameter to one rank. Leave out "replicated".')
@@ -204,7 +215,7 @@ class FirstOrderOptimizer(Optimizer):
         has_many_matrices = None if algorithm.elementwise else self._has_many_matrices(param, group)
         slots = [slot for slot in algorithm.slots if slot.kind != "group counter"]
         slots = [slot for slot in slots if not slot.only_if or self._settings_for(algorithm, group).get(slot.only_if)]
-        slots += () if group.get("ema_decay") is None else (AVERAGE, AVERAGE_STARTED)
+        slots += () if group.get("ema_decay") is None else AVERAGE_SLOTS
         is_coded = self._formats.has_8_bit_moments(param, group, has_many_matrices)
         stored = self._formats.stored(param, slots, is_coded, any(slot.key == STEP.key for slot in algorithm.slots))
         return Member(param, group, stored, algorithm.name, has_many_matrices, self._is_replicated(group))
@@ -220,7 +231,7 @@ class FirstOrderOptimizer(Optimizer):
         """An algorithm that takes flat buffers may have been asked for what does not."""
         is_flat = self._has_flat_buffers()
         needs_the_norm = clipping.limits(self.max_grad_norm, self.skip_nonfinite) is not None
-        if is_flat and (needs_the_norm or weights.ema_decays(self.param_groups)) and callers.is_deepspeed():
+        if is_flat and (needs_the_norm or averaging.of_groups(self.param_groups)) and callers.is_deepspeed():
             raise RuntimeError(
                 f"DeepSpeed steps {self._name} on one flat buffer at a time, so it can neither take the norm of all "
                 "gradients nor average the model's weights. Leave out max_grad_norm, skip_nonfinite and ema_decay, and "
@@ -236,23 +247,33 @@ class FirstOrderOptimizer(Optimizer):
         if message := formats.lost_8_bits([p for p, group in zip(operands.params, operands.groups) if asks[group]]):
             self._notices.say(message, subject="8bit")
 
+    # Checkpoints
+
+    def _fill_state(self) -> None:
+        super()._fill_state()
+        self._buffer_average.provide(self.param_groups[0])
+
+    def _save_own(self, state_dict: StateDict) -> None:
+        self._weights.refuse_inside_a_block("state_dict", "A run could not resume from a {method}() inside {block}()")
+
     def _read_own(self, state_dict: StateDict) -> Reading:
         self._weights.refuse_inside_a_block("load_state_dict")
-        if weights.lacks_its_average(state_dict):
-            self._notices.say(
-                "This checkpoint has an ema_decay but no average, which therefore starts afresh. "
-                "torch.distributed.checkpoint loads one only into a group that has an ema_decay already."
-            )
+        averaging.check_checkpoint(state_dict)
+        if warning := self._buffer_average.read(self.param_groups[0], state_dict["param_groups"][0]):
+            self._notices.say(warning)
         return Reading(state_dict)
 
     # The weights
 
     def _prepare_to_write_state(self) -> None:
         super()._prepare_to_write_state()
-        float32_weights.add_stray_remainders(self._params(), self.state)
+        self._buffer_average.provide(self.param_groups[0])
+        float32_weights.add_stray_remainders(self._params(), self.state, self._overwrites)
 
     def using_ema_weights(self) -> AbstractContextManager[None]:
         """Put the average of the weights into the model for the length of a `with` block, to validate or save it.
+
+        A `model.state_dict()` from inside the block keeps the average. With `model=`, so do BatchNorm's statistics.
 
         Example:
             >>> import torch, fastopt
@@ -262,15 +283,33 @@ class FirstOrderOptimizer(Optimizer):
             ...     output = model(torch.randn(4, 8))
         """
         has_an_average = any(AVERAGE.key in self.state.get(param, ()) for param in self._params())
-        if not has_an_average and not weights.ema_decays(self.param_groups):
+        if not has_an_average and not any("ema_decay" in group for group in self.param_groups):
             raise RuntimeError(f"This {self._name} keeps no average of the weights. Build it with an ema_decay.")
         return self._using(weights.THE_AVERAGE)
 
     @contextmanager
     def _using(self, others: weights.OtherWeights) -> Iterator[None]:
         self._follow_replaced_parameters()
-        with self._weights.using(others, self._params(), self.state):
-            yield
+        states = {param: self.state.get(param, {}) for param in self._params()}
+        buffers = self._buffer_average.averages(self.param_groups[0]) if others == weights.THE_AVERAGE else {}
+        substitution = Substitution(states, self._model.module, self._planner.is_captured)
+        overwritten = set(self._overwrites.weights())
+        matching = [param for param, state in states.items() if REMAINDER.key in state and param not in overwritten]
+        try:
+            with self._weights.using(others, states, substitution, buffers):
+                yield
+        finally:
+            self._overwrites.note_matching(matching)
+
+    @torch.no_grad()
+    def _leave_result_in_the_model(self) -> None:
+        """End a run so that the model alone holds what was learned."""
+        self._follow_replaced_parameters()
+        params = self._params()
+        in_order = [params[place] for place in self._model.agreed_order(params, self.param_groups)]
+        weights.leave_in_the_model(list(dict.fromkeys(in_order)), self.state, self._overwrites)
+        for buffer, average in self._buffer_average.averages(self.param_groups[0]).items():
+            buffer.copy_(average)
 
     @never_compiled
     def float32_state_dict(self, model: nn.Module) -> dict[str, Any]:
@@ -287,8 +326,8 @@ class FirstOrderOptimizer(Optimizer):
             torch.float32
         """
         self._follow_replaced_parameters()
-        float32_weights.add_stray_remainders(self._params(), self.state)
-        return self._weights.exported(model, self.state)
+        float32_weights.add_stray_remainders(self._params(), self.state, self._overwrites)
+        return self._weights.exported(model, self.state, self._overwrites)
 
     @never_compiled
     def load_float32_state_dict(self, model: nn.Module, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
@@ -307,4 +346,4 @@ class FirstOrderOptimizer(Optimizer):
             <All keys matched successfully>
         """
         self._weights.refuse_inside_a_block("load_float32_state_dict")
-        return float32_weights.load(model, state_dict, strict, self._remainders())
+        return float32_weights.load(model, state_dict, strict, self._remainders(), self._overwrites)

@@ -33,13 +33,20 @@ class Clipping(NamedTuple):
         return torch.finfo(self.grad_norm.dtype).max if self.skip_nonfinite else math.inf
 
 
+class Averaging(NamedTuple):
+    """How one group keeps an average of its weights."""
+
+    decay: float
+    warms_up: bool
+
+
 class Step(NamedTuple):
     """What holds for all of a step's batches. The driver fills in the last three fields for each."""
 
     grad_scale: Tensor | None
     found_inf: Tensor | None
     clipping: Clipping | None
-    ema_decays: Sequence[float | None] = ()  # for each group, if any keeps an average of its weights
+    averaging: Sequence[Averaging | None] = ()  # for each group, if any keeps an average of its weights
     shortcut: "Shortcut | None" = None
     replicas: GroupHandle | None = None  # ranks that have the same matrices, and share the work on them
     host_states: Mapping[int, Any] = {}  # by a matrix's place, a NamedTuple of state that no sweep reads

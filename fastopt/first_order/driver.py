@@ -90,7 +90,7 @@ def _stages(plan: Plan, batch: Batch, parts: Mapping[str, Part], step: Step) -> 
         grad_scale, found_inf = _float_on(device, grad_scale), _float_on(device, found_inf)
     algorithm, configs = _part_of(batch, parts)
     on_device = Step(
-        grad_scale, found_inf, step.clipping, step.ema_decays, step.shortcut, step.replicas, step.host_states,
+        grad_scale, found_inf, step.clipping, step.averaging, step.shortcut, step.replicas, step.host_states,
         config.with_rates_on(device, configs), counters, advances,
     )  # fmt: skip
     if step.shortcut is not None and _has_shortcut(batch, on_device):

@@ -10,8 +10,11 @@ from torch import Tensor, nn
 
 from fastopt.core import sharding
 from fastopt.core.formats import HALVES, REMAINDER, has_a_stray_remainder
+from fastopt.core.overwrites import Overwrites
 from fastopt.core.state import States, conform
-from fastopt.reference.engine.precision import read_weight, with_true_zeros, write_weight
+from fastopt.reference.engine import pieces
+from fastopt.reference.engine.noise import Noise
+from fastopt.reference.engine.precision import read_weight, round_stochastically, with_true_zeros, write_weight
 
 
 def _check(model: nn.Module) -> None:
@@ -33,13 +36,32 @@ def exact(param: Tensor, remainder: Tensor | None) -> Tensor:
     return value
 
 
+def exact_in(states: States, overwrites: Overwrites) -> Callable[[Tensor], Tensor]:
+    """`exact` for any parameter. One that has been overwritten since its remainder was left counts as it stands."""
+    overwritten = set(overwrites.weights())
+    return lambda param: exact(param, None if param in overwritten else states.get(param, {}).get(REMAINDER.key))
+
+
 @torch.no_grad()
-def add_stray_remainders(params: Iterable[Tensor], states: States) -> None:
+def round_into(param: Tensor, value: Tensor, seed: int) -> None:
+    """Give a parameter that value, in 16 bits by the rounding that is right on average. Replicas draw alike."""
+    weight, value = sharding.local(param), sharding.local(value)
+    if param.dtype not in HALVES:
+        weight.copy_(value)
+        return
+    for span in pieces.spans(weight, None):
+        noise = Noise(0, seed, sharding.first_index(param) + span.first, like=weight[span.elements])
+        round_stochastically(weight[span.elements], value[span.elements], noise.uniform("result"))
+
+
+@torch.no_grad()
+def add_stray_remainders(params: Iterable[Tensor], states: States, overwrites: Overwrites) -> None:
     """Put what a 16-bit run has learned into its remainders into the weights, now that those are wider.
 
     A weight that was cast still fits its old dtype exactly. One that fits neither was exported with its remainder.
     """
     strays = [param for param in params if has_a_stray_remainder(param, states.get(param) or {}) and not param.is_meta]
+    overwritten = set(overwrites.weights() if strays else ())
     fitting = {param: [dtype for dtype in HALVES if _fits(sharding.local(param), dtype)] for param in strays}
     # Ones and zeros fit both, and then the other weights tell.
     usual = (
@@ -48,7 +70,7 @@ def add_stray_remainders(params: Iterable[Tensor], states: States) -> None:
         else torch.bfloat16
     )
     for param, dtypes in fitting.items():
-        if dtypes and states[param][REMAINDER.key].shape == param.shape:
+        if dtypes and param not in overwritten and states[param][REMAINDER.key].shape == param.shape:
             rounded = param.detach().to(usual if usual in dtypes else dtypes[0])
             param.copy_(exact(rounded, states[param][REMAINDER.key]))
         del states[param][REMAINDER.key]
@@ -90,7 +112,11 @@ def _behind_a_hook(name: str, entry: Tensor, param: Tensor | None, value_of: Cal
 
 @torch.no_grad()
 def load(
-    model: nn.Module, saved: Mapping[str, Any], strict: bool, remainder_of: Callable[[Tensor], Tensor | None]
+    model: nn.Module,
+    saved: Mapping[str, Any],
+    strict: bool,
+    remainder_of: Callable[[Tensor], Tensor | None],
+    overwrites: Overwrites,
 ) -> Any:
     _check(model)
     values: dict[Tensor, Tensor] = {}
@@ -104,6 +130,7 @@ def load(
     # `load_state_dict` raises only after it has copied what fits.
     tensors = [each for each in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(each)]
     before = [tensor.detach().to("cpu" if tensor.is_cuda else tensor.device, copy=True) for tensor in tensors]
+    untouched = set(tensors).difference(overwrites.weights())
     with ExitStack() as hooks:
         for module in model.modules():
             hooks.enter_context(module.register_load_state_dict_pre_hook(note))
@@ -112,10 +139,12 @@ def load(
         except RuntimeError as error:
             for tensor, old in zip(tensors, before):
                 sharding.local(tensor).copy_(sharding.local(old))
+            overwrites.note_matching(untouched)
             advice = "Nothing has been changed. strict=False allows missing and extra names."
             raise ValueError(f"These weights do not fit the model. {advice}\n{error}") from None
     for param, value in values.items():
         if (remainder := remainder_of(param)) is not None:
             row = {"weight": sharding.local(param), "remainder": sharding.local(remainder)}
             write_weight(row, sharding.local(value).to(row["weight"].device, torch.float32))
+    overwrites.note_matching(values)
     return result

@@ -1,21 +1,22 @@
 """Other weights than the model's, such as their average: putting them into the model, and exporting them."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fastopt.compat import fsdp
-from fastopt.core import checks, sharding
-from fastopt.core.checkpoint import StateDict, memory_of
-from fastopt.core.declarations import Group, Slot
+from fastopt.core import sharding
+from fastopt.core.checkpoint import memory_of
+from fastopt.core.declarations import Slot
 from fastopt.core.formats import REMAINDER
+from fastopt.core.overwrites import Overwrites
 from fastopt.core.state import States, conform, value_in
 from fastopt.first_order import float32_weights
+from fastopt.first_order.substitution import Substitution
 from fastopt.reference.average import AVERAGE, AVERAGE_STARTED
 
 
@@ -50,12 +51,13 @@ class Weights:
     def __reduce__(self) -> tuple:
         return Weights, (self.is_a_partition,)
 
-    def exported(self, model: nn.Module, states: States) -> dict[str, Any]:
+    def exported(self, model: nn.Module, states: States, overwrites: Overwrites) -> dict[str, Any]:
+        exact = float32_weights.exact_in(states, overwrites)
+
         def float32_weight(param: Tensor) -> Tensor:
-            state = states.get(param, {})
-            weight = float32_weights.exact(param, state.get(REMAINDER.key))
+            weight = exact(param)
             for others in self._substitutions:
-                weight = others.of(param, state, weight)
+                weight = others.of(param, states.get(param, {}), weight)
             return weight
 
         self._refuse_a_partition("float32_state_dict")
@@ -63,28 +65,43 @@ class Weights:
         return _apart_from(model, exported) if self._substitutions else exported
 
     @contextmanager
-    def using(self, others: OtherWeights, params: Sequence[Tensor], all_states: States) -> Iterator[None]:
+    def using(
+        self, others: OtherWeights, states: States, substitution: Substitution, buffers: Mapping[Tensor, Tensor]
+    ) -> Iterator[None]:
+        """`states` has each of the optimizer's parameters, and `buffers` the other values of any that have them."""
         self._refuse_a_partition(others.method)
-        states = {param: all_states.get(param, {}) for param in params}
         if any(map(fsdp.is_flattened, states)):
             raise RuntimeError(
                 f"FSDP1 may keep gathered weights that {others.method}() cannot reach, and would train on them. Use "
                 f"FSDP2, or read {others.weights.key!r} from the optimizer's checkpoint."
             )
-        kept = {p: p.detach().clone() for p, state in states.items() if state.get(others.weights.key) is not None}
-        sharded = fsdp.modules_holding(kept) if any(map(sharding.is_sharded_type, kept)) else []
-        self._substitutions += (others,)
+
+        def values() -> Iterator[tuple[Tensor, Tensor]]:
+            """What training may change gets a copy, even if it has no other value."""
+            for param, state in states.items():
+                if (param.requires_grad or state) and not nn.parameter.is_lazy(param):
+                    yield param, others.of(param, state, param.detach().clone())
+            for buffer in dict.fromkeys(substitution.buffers):
+                if not nn.parameter.is_lazy(buffer):
+                    yield buffer, buffers.get(buffer, buffer).clone()
+
+        outside = self._substitutions
         try:
-            _assign(((param, others.of(param, states[param], weight)) for param, weight in kept.items()), sharded)
+            self._substitutions += (others,)
+            substitution.begin(values())
             yield
         finally:
-            self._substitutions = self._substitutions[:-1]
-            _assign(kept.items(), sharded)
+            try:
+                self._substitutions = outside
+                substitution.end()
+            except BaseException:  # such as an interrupt, which must not leave the model half restored
+                substitution.end()
+                raise
 
-    def refuse_inside_a_block(self, method: str) -> None:
+    def refuse_inside_a_block(self, method: str, harm: str = "Leaving {block}() would undo {method}()") -> None:
         if self._substitutions:
-            block = self._substitutions[-1].method
-            raise RuntimeError(f"Leaving {block}() would undo {method}(). Call it outside that block.")
+            harm = harm.format(block=self._substitutions[-1].method, method=method)
+            raise RuntimeError(f"{harm}. Call it outside that block.")
 
     def _refuse_a_partition(self, method: str) -> None:
         if self.is_a_partition:
@@ -92,22 +109,6 @@ class Weights:
                 f"Under ZeroRedundancyOptimizer each rank has the state of only some parameters, so {method}() would "
                 "mix two kinds of weights. Load the consolidated state_dict() into a plain optimizer, and use that."
             )
-
-
-def ema_decay_of(group: Group) -> float | None:
-    return None if (decay := group.get("ema_decay")) is None else checks.FRACTION.check("ema_decay", decay)
-
-
-def ema_decays(groups: list[Group]) -> list[float | None]:
-    """Each group's `ema_decay`, or an empty list if no group has one."""
-    has_none = list(map(dict.get, groups, repeat("ema_decay"))).count(None) == len(groups)
-    return [] if has_none else list(map(ema_decay_of, groups))
-
-
-def lacks_its_average(state_dict: StateDict) -> bool:
-    averaged = (group for group in state_dict["param_groups"] if group.get("ema_decay") is not None)
-    states = (state_dict["state"].get(key) for group in averaged for key in group["params"])
-    return any(AVERAGE.key not in state for state in states if state)
 
 
 def _apart_from(model: nn.Module, exported: dict[str, Any]) -> dict[str, Any]:
@@ -118,10 +119,14 @@ def _apart_from(model: nn.Module, exported: dict[str, Any]) -> dict[str, Any]:
     return exported
 
 
-def _assign(weights: Iterable[tuple[Tensor, Tensor]], sharded_modules: list[Any]) -> None:
-    for module in sharded_modules:
-        module.reshard()  # or it would go on with the weights that its last forward pass gathered
-    with torch.no_grad():
-        for param, weight in weights:
-            param.copy_(weight)
-    torch.clear_autocast_cache()  # which may hold casts of the other weights
+@torch.no_grad()
+def leave_in_the_model(params: Sequence[Tensor], states: States, overwrites: Overwrites) -> None:
+    """Give each parameter its average if it has one, and else its exact value, so that it needs no remainder."""
+    exact = float32_weights.exact_in(states, overwrites)
+    for module in fsdp.modules_holding(params):
+        fsdp.drop_gathered_weights(module)
+    for place, param in enumerate(params):
+        if state := states.get(param):
+            float32_weights.round_into(param, THE_AVERAGE.of(param, state, exact(param)), seed=place)
+            if REMAINDER.key in state:
+                state[REMAINDER.key] = torch.zeros_like(state[REMAINDER.key])  # a checkpoint may share the old one

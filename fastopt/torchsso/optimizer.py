@@ -15,7 +15,7 @@ from fastopt.core import checks
 from fastopt.core.checkpoint import Reading, StateDict
 from fastopt.core.declarations import Group, Slot
 from fastopt.core.docstrings import documented, documented_as
-from fastopt.core.formats import REMAINDER, Formats
+from fastopt.core.formats import Formats
 from fastopt.core.optimizer import Optimizer, forwarded, run_closure
 from fastopt.core.state import Member
 from fastopt.core.writing import end_writing
@@ -246,20 +246,20 @@ class SecondOrderOptimizer(Optimizer):
     @documented_as(FirstOrderOptimizer.float32_state_dict)
     def float32_state_dict(self, model: nn.Module) -> dict[str, Any]:
         self._follow_replaced_parameters()
-        float32_weights.add_stray_remainders(self._params(), self.state)
+        float32_weights.add_stray_remainders(self._params(), self.state, self._overwrites)
         return float32_weights.state_dict(model, self._float32_weight)
 
     def _prepare_to_write_state(self) -> None:
         super()._prepare_to_write_state()
-        float32_weights.add_stray_remainders(self._params(), self.state)
+        float32_weights.add_stray_remainders(self._params(), self.state, self._overwrites)
 
     def _float32_weight(self, param: Tensor) -> Tensor:
-        return float32_weights.exact(param, self.state.get(param, {}).get(REMAINDER.key))
+        return float32_weights.exact_in(self.state, self._overwrites)(param)
 
     @never_compiled
     @documented_as(FirstOrderOptimizer.load_float32_state_dict)
     def load_float32_state_dict(self, model: nn.Module, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
-        return float32_weights.load(model, state_dict, strict, self._remainders())
+        return float32_weights.load(model, state_dict, strict, self._remainders(), self._overwrites)
 
     # Checks
 
@@ -422,6 +422,7 @@ class SecondOrderOptimizer(Optimizer):
                 update.run(plan, self._preconditioner, functools.partial(ranks.total, grouped))
             self._progress.updates += 1
             ranks.share_parameters(grouped)
+            self._overwrites.note_step(plan.with_remainders)
         if overflow is not None:
             grad_scaler.update(self.scaler, self, overflow)
         return refresh.warnings(recorder.differentiated)

@@ -31,7 +31,7 @@ def take_step(batch: Batch, algorithm: Algorithm, step: Step) -> Stages:
         if batch.signature.stochastic:
             row["seed"] = row["seed"].data  # so that only a write from outside a step counts as a reset
         update = TensorUpdate(algorithm, batch, place, row, configs[group], counts[group], factor, skip)
-        update.ema_decay = step.ema_decays[group] if AVERAGE in batch.slots else None
+        update.averaging = step.averaging[group] if AVERAGE in batch.slots else None
         update.first_index = batch.first_indices[place] if batch.needs_noise else 0
         update.restart_seed()
         updates.append(update)

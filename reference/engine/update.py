@@ -9,6 +9,7 @@ from torch import Tensor
 from fastopt.core.batch import Batch, Row
 from fastopt.core.declarations import Algorithm, Scalar, scalar_dtype, working_dtype
 from fastopt.core.formats import LARGEST_SEED, SEED_STRIDE
+from fastopt.first_order.declarations import Averaging
 from fastopt.reference.average import update_average
 from fastopt.reference.engine import pieces
 from fastopt.reference.engine.noise import Noise
@@ -29,7 +30,7 @@ class TensorUpdate:
     group_count: Any
     grad_factor: Scalar
     skip: Tensor | bool
-    ema_decay: float | None = None
+    averaging: Averaging | None = None
     first_index: int = 0  # of the shard in the whole tensor
 
     def restart_seed(self) -> None:
@@ -64,8 +65,9 @@ class WorkingTensors:
             round_stochastically(row["weight"], self.weight, state.noise.uniform("weight"))
         else:
             write_weight(row, self.weight)
-        if update.ema_decay is not None:
-            update_average(state.ema, state.ema_started, read_weight(row), update.ema_decay)
+        if update.averaging is not None:
+            updates = number(state.ema_updates.to(scalar_dtype(update.batch.device)))
+            update_average(state, read_weight(row), updates, *update.averaging)
         is_taken = ~update.skip if isinstance(update.skip, Tensor) else not update.skip
         for name, stored in self._stored.items():
             if row[name] is not stored:

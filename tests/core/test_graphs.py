@@ -21,6 +21,7 @@ from tests.support import (
     needs_gpu,
     parameters,
     randn,
+    through_disk,
     train,
 )
 from tests.torchsso.support import build as build_second_order
@@ -88,6 +89,27 @@ def test_a_captured_step_replays_around_eager_steps_and_loads(cls, first_mode, m
         optimizer.step() if step == 4 else graph.replay()
         plain.step()
     assert_same([params, optimizer.state_dict()], [expected, plain.state_dict()])
+
+
+@pytest.mark.kernel
+def test_replays_warm_the_average_up_with_batchnorms_statistics_and_a_graph_sees_it_in_the_block():
+    model, x = network().append(nn.BatchNorm1d(2).cuda()), randn(8, 6)
+    optimizer = fastopt.AdamW(model.parameters(), lr=0.1, ema_decay=0.9999, model=model)
+    tensors = [*model.parameters(), model[3].running_mean]
+    sum(losses_of(model, x)).backward()
+    stream = warmed_up(optimizer.step)
+    expected, graph = [tensor.detach().clone() for tensor in tensors], captured(optimizer.step, stream=stream)
+    for updates in range(1, 4):
+        model[3].running_mean.add_(1)
+        if updates == 2:
+            optimizer.load_state_dict(through_disk(optimizer.state_dict()))
+        graph.replay()
+        expected = [old.lerp(new.detach(), 9 / (10 + updates)) for old, new in zip(expected, tensors)]
+    seen = torch.empty_like(model[0].weight)
+    reading = captured(lambda: seen.copy_(model[0].weight.detach()))
+    with optimizer.using_ema_weights():
+        reading.replay()
+        assert_close([*(tensor.detach() for tensor in tensors), seen], [*expected, expected[0]])
 
 
 @pytest.mark.kernel

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import fastopt
+from tests import every_class
 from tests.support import (
     ALGORITHMS,
     DEVICE,
@@ -199,3 +200,33 @@ def test_loading_inside_using_slow_weights_is_refused():
     with optimizer.using_slow_weights(), pytest.raises(RuntimeError, match=r"would undo load_state_dict\(\)"):
         optimizer.load_state_dict(fastopt.RangerLars(params).state_dict())
     assert_same(snapshot(optimizer), before)
+
+
+@each([fastopt.AdamW, fastopt.SecondOrderOptimizer])
+@pytest.mark.parametrize("optimizer_is_loaded", ["never", "before", "after"])
+def test_an_export_never_joins_one_steps_weights_to_anothers_remainders(cls, optimizer_is_loaded):
+    optimizer = every_class.build(cls, model := every_class.tiny_model(BF16), lr=1e-4)
+    every_class.fit(optimizer, model, [0])
+    weights, state, exact = copy.deepcopy(
+        (model.state_dict(), optimizer.state_dict(), optimizer.float32_state_dict(model))
+    )
+    every_class.fit(optimizer, model, [1, 2])
+    if optimizer_is_loaded == "before":
+        optimizer.load_state_dict(state)
+    model.load_state_dict(weights)
+    if optimizer_is_loaded == "after":
+        optimizer.load_state_dict(state)
+    expected = {name: weight.float() for name, weight in weights.items()} if optimizer_is_loaded == "never" else exact
+    for each_model, each_optimizer in ((model, optimizer), copy.deepcopy((model, optimizer))):
+        assert_same(each_optimizer.float32_state_dict(each_model), expected)
+    assert_same(optimizer.float32_state_dict(model.float()), expected)
+
+
+def test_only_the_weight_that_was_overwritten_loses_its_remainder():
+    fit(optimizer := fastopt.AdamW((model := network()).parameters(), lr=1e-4, ema_decay=0.5), model, 2)
+    exact = copy.deepcopy(optimizer.float32_state_dict(model))
+    with optimizer.using_ema_weights():
+        model.load_state_dict(model.state_dict())
+    with torch.no_grad():
+        model[0].bias.copy_(model[0].bias.clone())
+    assert_same(optimizer.float32_state_dict(model), exact | {"0.bias": model[0].bias.detach().float()})

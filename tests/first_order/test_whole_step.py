@@ -160,7 +160,9 @@ def test_clipping_follows_unscaling_and_an_overflow_leaves_the_average_alone(cls
 @each(ALGORITHMS)
 def test_the_average_is_that_of_averaged_model(cls, backend):
     model = nn.ParameterList(parameters(SHAPES))
-    optimizer = cls(model, **OPTIONS, ema_decay=0.75, **{"k": 2} if takes(cls, "k") else {}, backend=backend)
+    optimizer = cls(
+        model, **OPTIONS, ema_decay=0.75, ema_warmup=False, **{"k": 2} if takes(cls, "k") else {}, backend=backend
+    )
     expected = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.75))
     for step in range(3):
         train(optimizer, model, 1, step)
@@ -171,7 +173,7 @@ def test_the_average_is_that_of_averaged_model(cls, backend):
 @in_each_format
 def test_it_follows_the_float32_value_and_changes_no_step(cls, form, backend):
     (params, optimizer), (twins, plain) = (
-        build(cls, form, **OPTIONS, ema_decay=d, backend=backend) for d in (0.75, None)
+        build(cls, form, **OPTIONS, ema_decay=d, ema_warmup=False, backend=backend) for d in (0.75, None)
     )
     for own in (params, twins):
         own[0].data = own[0].data.T  # which the smaller formats walk by its indices
@@ -186,7 +188,7 @@ def test_it_follows_the_float32_value_and_changes_no_step(cls, form, backend):
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex64], ids=str)
 def test_a_wider_weight_has_an_average_of_its_own_dtype(dtype):
-    optimizer = fastopt.AdamW(params := parameters(dtype=dtype), ema_decay=0.5)
+    optimizer = fastopt.AdamW(params := parameters(dtype=dtype), ema_decay=0.5, ema_warmup=False)
     first, second = (train(optimizer, params, 1, step)[0].detach().clone() for step in range(2))
     assert_close(optimizer.state[params[0]]["ema"], (first + second) / 2, 4 * torch.finfo(dtype).eps)
 
@@ -194,7 +196,7 @@ def test_a_wider_weight_has_an_average_of_its_own_dtype(dtype):
 def test_each_group_has_its_own_decay_and_each_tensor_its_own_start(backend):
     early, late, never = params = [nn.Parameter(torch.tensor([8.0, -math.inf], device=DEVICE)) for _ in range(3)]
     groups = [{"params": [early, late]}, {"params": [never], "ema_decay": None}]
-    optimizer = fastopt.AdamW(groups, 1.0, (0.0, 0.0), 0.0, 0.0, ema_decay=0.5, backend=backend)
+    optimizer = fastopt.AdamW(groups, 1.0, (0.0, 0.0), 0.0, 0.0, ema_decay=0.5, ema_warmup=False, backend=backend)
     found = []
     for decay, moving in ((0.5, [early, never]), (0.75, params), (None, params), (0.5, [late]), (0.0, [early])):
         optimizer.param_groups[0]["ema_decay"] = decay
@@ -237,12 +239,12 @@ def test_a_checkpoint_without_an_average_starts_it_afresh(backend):
     assert_same(clones(train(optimizer, params, 1)), clones(averages(optimizer, params)))
 
 
-def test_one_that_has_lost_its_average_says_so():
+def test_one_that_has_lost_its_average_is_refused():
     """As `dcp.load` leaves it, for a group that was built with an ema_decay of None."""
     train(optimizer := fastopt.AdamW(params := parameters()), params, 1)
     saved = optimizer.state_dict()
     saved["param_groups"][0]["ema_decay"] = 0.9
-    with pytest.warns(UserWarning, match="has an ema_decay but no average"):
+    with pytest.raises(ValueError, match="has an ema_decay but no average"):
         optimizer.load_state_dict(saved)
 
 

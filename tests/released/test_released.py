@@ -112,7 +112,8 @@ def resume_from_files(run, folder):
     model, optimizer = sharded_runs.build(run["name"], run["options"])
     state = dict(zip(sharded_runs.PARTS, get_state_dict(model, optimizer)))
     lacks_seeds = run["options"].get("compensate") == "stochastic"
-    dcp.load(state, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(allow_partial_load=lacks_seeds))
+    lacks_keys = lacks_seeds or "ema_decay" in run["options"]  # the average has a count now
+    dcp.load(state, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(allow_partial_load=lacks_keys))
     set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
     assert_holds(sharded_runs.whole_state(optimizer), run["state"])
     if lacks_seeds:  # which `dcp.load` rounds away. They are in the same state as one file

@@ -99,6 +99,31 @@ def test_validating_on_the_average_under_fsdp2_sees_it_and_leaves_no_trace(ranks
     ranks(2, check_validation)
 
 
+def check_blocks_under_fsdp2():
+    from diffusers.training_utils import EMAModel
+
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    model, single = fsdp(), network()
+    optimizer = fastopt.AdamW(model.parameters(), **OPTIONS, ema_decay=0.9999)
+    plain, average = torch.optim.AdamW(single.parameters(), **OPTIONS), EMAModel(single.parameters())
+    for step in range(3):
+        fit(model, optimizer, [step]), fit(single, plain, [step], whole)
+        average.step(single.parameters())
+    with torch.no_grad():
+        with pytest.raises(torch.OutOfMemoryError), optimizer.using_ema_weights(), model[1].register_forward_hook(fail):
+            taken = model.state_dict()
+            model(joined(0))
+        assert_close(model(joined(0)), single(joined(0)), 2e-6)
+    assert_close([value.full_tensor() for value in taken.values()], average.shadow_params, 2e-6)
+
+
+def test_under_fsdp2_the_average_is_diffusers_stays_taken_and_leaves_after_an_error(ranks):
+    pytest.importorskip("diffusers")
+    ranks(2, check_blocks_under_fsdp2)
+
+
 def check_flat_parameters():
     single = network()
     expected = fit(single, fastopt.AdamW(single.parameters(), **OPTIONS, **WHOLE), range(4), whole)

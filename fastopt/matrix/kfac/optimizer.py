@@ -434,6 +434,7 @@ class KFAC(FirstOrderOptimizer):
                 state.update(factors.conformed(layer, state))
 
     def _save_own(self, state_dict: StateDict) -> None:
+        super()._save_own(state_dict)
         self._settle_the_clock()
         places = first_places(self._params())
         overdue = [places[id(weight)] for weight in self._overdue.weights() if id(weight) in places]
