@@ -21,7 +21,7 @@ that several classes share is explained where it first appears."""
 
 def in_reading_order():
     """By family, then the simpler classes first, and then as their files have them."""
-    families = ["first_order", "timm_registry", "matrix", "multi_task", "torchsso"]
+    families = ["first_order", "trainer", "timm_registry", "matrix", "multi_task", "torchsso"]
     exported = [getattr(fastopt, name) for name in fastopt.__all__]
 
     def place(each):

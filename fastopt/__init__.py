@@ -17,6 +17,7 @@ from fastopt.timm_registry import register_with_timm
 from fastopt.torchsso.distributed import DistributedSecondOrderOptimizer
 from fastopt.torchsso.fisher import get_closure_for_fisher
 from fastopt.torchsso.optimizer import SecondOrderOptimizer
+from fastopt.trainer.attach import attach
 
 __version__ = "0.2.0"
 
@@ -37,6 +38,7 @@ __all__ = [
     "RangerLars",
     "SecondOrderOptimizer",
     "UPGrad",
+    "attach",
     "get_closure_for_fisher",
     "register_with_timm",
 ]

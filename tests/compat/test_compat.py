@@ -508,3 +508,30 @@ def operations_of(call):
     with Recording():
         call()
     return names
+
+
+def test_persistent_buffers_are_those_of_a_checkpoint():
+    model = nn.Sequential(nn.BatchNorm1d(2, affine=False))
+    model.register_buffer("cache", torch.zeros(1), persistent=False)
+    assert [f"0.{name}" for _, name, _ in modules.persistent_buffers(model)] == list(model.state_dict())
+
+
+@pytest.mark.usefixtures("trainer_on_one_gpu")
+def test_trainers_clipping_callbacks_and_loading(tmp_path):
+    from fastopt.compat import trainer as internals
+    from tests.trainer.support import History, llama, logged, trained, trainer_for
+
+    def moved(max_grad_norm):
+        trainer = trainer_for(llama(), tmp_path, optim="sgd", max_grad_norm=max_grad_norm, max_steps=1, logging_steps=1)
+        internals.leave_gradients_alone(trainer)
+        weights = trained(trainer)
+        assert not logged(trainer, "grad_norm") and not internals.has_flat_buffers(trainer)
+        assert type(internals.unwrapped_optimizer(trainer)) is torch.optim.SGD
+        return weights
+
+    torch.testing.assert_close(moved(1e-6), moved(0), rtol=0, atol=0)
+    trained(trainer := trainer_for(llama(), tmp_path, max_steps=2, save_strategy="steps", save_steps=1))
+    internals.load_optimizer(trainer, str(tmp_path / "checkpoint-1"))
+    assert {int(state["step"]) for state in trainer.optimizer.state.values()} == {1}
+    internals.add_first_callback(trainer, first := History())
+    assert trainer.pop_callback(object) is first

@@ -31,6 +31,8 @@ def test_a_docstring_explains_each_argument_and_its_example_runs(name):
 
     if "timm" in name:
         pytest.importorskip("timm")
+    if name == "attach":
+        pytest.importorskip("transformers"), pytest.importorskip("accelerate")
     failed, tried = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(text, {}, name, None, 0))
     assert tried and not failed
 

@@ -87,8 +87,10 @@ def test_finetuning_lowers_a_tiny_gpt2s_loss(tmp_path):
     from examples.finetune_gpt2 import finetune
 
     config = transformers.GPT2Config(vocab_size=16, n_positions=8, n_embd=16, n_layer=1, n_head=2)
-    before, after = finetune(transformers.GPT2LMHeadModel(config), torch.arange(400) % 16, tmp_path, 8, length=8)
-    assert after < before
+    losses = finetune(
+        transformers.GPT2LMHeadModel(config).bfloat16(), torch.arange(800) % 16, tmp_path, 8, 1e-3, length=8
+    )
+    assert losses["before"] > losses["after"] == pytest.approx(losses["exact"], rel=1e-2)
 
 
 @pytest.mark.usefixtures("trainer_on_one_gpu")
@@ -99,5 +101,5 @@ def test_kfac_preconditions_every_projection_of_a_small_llama(tmp_path, capsys):
 
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=16, tie_word_embeddings=True, **sizes))
-    before, after = finetune(model, torch.arange(400) % 16, tmp_path, 12, length=8, optimizer="kfac")
-    assert after < before and "14 layers get K-FAC" in capsys.readouterr().out
+    losses = finetune(model, torch.arange(800) % 16, tmp_path, 12, 1e-3, "KFAC", length=8)
+    assert losses["after"] < losses["before"] and "14 layers get K-FAC" in capsys.readouterr().out

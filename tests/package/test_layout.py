@@ -20,6 +20,7 @@ MAY_IMPORT = {
     "fastopt/curvature": BELOW_THE_FAMILIES,
     "fastopt/matrix": (*BELOW_THE_FAMILIES, "first_order", "curvature"),
     "fastopt/torchsso": (*BELOW_THE_FAMILIES, "first_order", "curvature"),
+    "fastopt/trainer": (*BELOW_THE_FAMILIES, "first_order", "matrix"),
 }
 
 

@@ -1,5 +1,7 @@
 """Hugging Face's Trainer, Lightning and timm, each against a plain loop."""
 
+import re
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -8,11 +10,22 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import fastopt
 from tests.multi_task.support import statistics_of
-from tests.support import ALGORITHMS, DEVICE, ELEMENTWISE, assert_close, assert_same, clones, each, tolerance_for, train
+from tests.support import (
+    ALGORITHMS,
+    DEVICE,
+    ELEMENTWISE,
+    ROOT,
+    assert_close,
+    assert_same,
+    clones,
+    each,
+    tolerance_for,
+    train,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")  # its advice, which depends on the machine
 OPTIONS = {"lr": 0.02, "weight_decay": 0.1}
-WHOLE = {"max_grad_norm": 0.5, "skip_nonfinite": True, "ema_decay": 0.75}
+WHOLE = {"max_grad_norm": 0.5, "skip_nonfinite": True, "ema_decay": 0.75, "ema_warmup": False}
 ROWS = torch.randn(16, 4, generator=torch.Generator().manual_seed(0))
 
 
@@ -102,7 +115,7 @@ def test_trainer_resumes_8_bit_moments(backend, tmp_path):
     assert trainers[1].optimizer.state[trainers[1].model.trunk[1].weight]["exp_avg_codes"].dtype == torch.int8
 
 
-@pytest.mark.parametrize(("cls", "accumulate"), [(fastopt.SecondOrderOptimizer, 1), (fastopt.KFAC, 2)])
+@pytest.mark.parametrize(("cls", "accumulate"), [(fastopt.SecondOrderOptimizer, 2), (fastopt.KFAC, 2)])
 @pytest.mark.usefixtures("trainer_on_one_gpu")
 def test_trainer_with_a_second_order_optimizer(cls, accumulate, tmp_path):
     def build(trainer, model, common):
@@ -156,7 +169,7 @@ def automatic(kind, **options):
 @each([*ALGORITHMS, fastopt.KFAC, fastopt.SecondOrderOptimizer])
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "scaled"])
 def test_lightning_clips_mixes_precision_and_resumes(cls, precision, tmp_path):
-    accumulate = 1 if cls is fastopt.SecondOrderOptimizer else 2
+    accumulate = 2
 
     def fit(resume=None):
         options = {"precision": precision}
@@ -226,48 +239,73 @@ def test_timms_distributed_checkpoint_loads_in_part(tmp_path):
 
 def averaged_loop(cls, accumulate):
     """PyTorch's own clipping and average, around the plain step."""
-    model, norms = Net().to(DEVICE), []
+    model = Net().to(DEVICE)
     optimizer = make(cls, model, max_grad_norm=None)
     average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.75))
     for batches in ROWS.to(DEVICE).view(-1, accumulate, 2, 4):
         optimizer.zero_grad()
         (sum(model(rows)["loss"] for rows in batches) / accumulate).backward()
-        norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5).item())
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step()
         average.update_parameters(model)
-    return [param.cpu() for param in model.parameters()], [param.cpu() for param in average.parameters()], norms
+    return [param.cpu() for param in model.parameters()], [param.cpu() for param in average.parameters()]
 
 
 def averages_in(optimizer):
     return [state["ema"].cpu() for state in optimizer.state.values()]
 
 
-@pytest.mark.usefixtures("trainer_on_one_gpu")
-def test_the_recipe_for_trainer_clips_once_in_the_step_and_logs_the_norm(backend, tmp_path, monkeypatch):
-    (expected, average, norms), trainers = averaged_loop(fastopt.AdamW, 2), []
-
-    def build(trainer, model, common):
-        from examples.clipping_trainer import ClippingInTheStepTrainer
-
-        optimizers = (make(fastopt.AdamW, model, **WHOLE, backend=backend), None)
-        with pytest.raises(ValueError, match="max_grad_norm=0"):
-            ClippingInTheStepTrainer(model, optimizers=optimizers, **common)
-        common["args"].max_grad_norm, common["args"].logging_steps = 0, 1
-        trainers.append(ClippingInTheStepTrainer(model, optimizers=optimizers, **common))
-        return trainers[-1]
-
-    monkeypatch.setattr(nn.utils, "clip_grad_norm_", None)
-    check_trainer(tmp_path, 2, build, expected)
-    for trainer in trainers:
-        assert [entry["grad_norm"] for entry in trainer.state.log_history[:4]] == pytest.approx(norms, rel=1e-5)
-        assert_close(averages_in(trainer.optimizer), average)
-
-
 @each([fastopt.AdamW, fastopt.RangerLars])
 def test_lightning_clips_and_averages_in_the_step_and_resumes(cls, tmp_path):
-    expected, average, _ = averaged_loop(cls, 2)
+    expected, average = averaged_loop(cls, 2)
     for resume in (None, tmp_path / "epoch=0.ckpt"):
         assert_close(
             run_lightning(tmp_path, module := automatic(cls, **WHOLE), resume, accumulate_grad_batches=2), expected
         )
         assert_close(averages_in(module.trainer.optimizers[0]), average)
+
+
+def recipe(word, language="py"):
+    page = (ROOT / "docs" / "training-stacks.md").read_text()
+    (block,) = [code for code in re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL) if word in code]
+    return block
+
+
+def test_the_manuals_callback_validates_with_the_average_and_saves_the_training_weights(tmp_path):
+    pytest.importorskip("lightning")
+    exec(recipe("ValidateWithTheAverage"), names := {})
+    expected, average = averaged_loop(fastopt.AdamW, 2)
+    for resume in (None, tmp_path / "epoch=0.ckpt"):
+        module, seen = automatic(fastopt.AdamW, **WHOLE), []
+        module.val_dataloader = lambda: torch.utils.data.DataLoader(ROWS[:1])
+        module.validation_step = lambda *_, module=module, seen=seen: seen.append(clones(module.parameters()))
+        module.configure_callbacks = names["ValidateWithTheAverage"]
+        assert_close(run_lightning(tmp_path, module, resume, accumulate_grad_batches=2), expected)
+        assert_close([param.cpu() for param in seen[-1]], average)
+
+
+def test_the_manuals_config_for_hydra():
+    hydra, omegaconf = pytest.importorskip("hydra"), pytest.importorskip("omegaconf")
+    names = {"hydra": hydra, "config": omegaconf.OmegaConf.create(recipe("_target_", "yaml")), "model": Net()}
+    exec(recipe("hydra.utils"), names)
+    optimizer, group = names["optimizer"], names["optimizer"].state_dict()["param_groups"][0]
+    assert (type(optimizer), optimizer.max_grad_norm, group["lr"], group["betas"]) == (
+        fastopt.AdamW,
+        1,
+        3e-4,
+        (0.9, 0.95),
+    )
+
+
+def test_the_manuals_config_for_lightning_cli(tmp_path, monkeypatch):
+    pytest.importorskip("jsonargparse")
+    cli, demos = (pytest.importorskip(f"lightning.pytorch.{name}") for name in ("cli", "demos.boring_classes"))
+    monkeypatch.setattr("sys.argv", ["train.py"])
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "config.yaml").write_text(recipe("class_path", "yaml"))
+    quiet = {"max_steps": 1, "logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "devices": 1}
+    arguments = ["fit", "--config", "config.yaml"]
+    run = cli.LightningCLI(demos.BoringModel, args=arguments, trainer_defaults=quiet, save_config_callback=None)
+    (optimizer,) = run.trainer.optimizers
+    assert (type(optimizer), optimizer.max_grad_norm, optimizer.param_groups[0]["lr"]) == (fastopt.AdamW, 1, 3e-4)
+    assert optimizer.grad_norm > 0

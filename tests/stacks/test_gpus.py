@@ -103,3 +103,9 @@ def test_multi_task_ranks_equal_one_process(transport, ranks):
 
 def test_both_second_order_classes_ranks_equal_one_process(transport, ranks, tmp_path):
     ranks(2, check_curvature, tmp_path, "triton", on_gpus=transport)
+
+
+def test_trainer_under_fsdp2_equals_its_own_optimizer_and_resumes(transport, ranks, tmp_path):
+    from tests.trainer.test_ranks import check_trainer
+
+    ranks(2, check_trainer, tmp_path, True, on_gpus=transport)

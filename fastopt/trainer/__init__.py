@@ -1,0 +1,1 @@
+"""One line for transformers' Trainer. Only `run.py` imports transformers, and only `attach` imports that."""
