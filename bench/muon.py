@@ -51,6 +51,17 @@ def counted_step(cls: Any, shapes: models.Shapes, **group: Any) -> Cost:
     return Cost(counts.launches, counts.reads, flops.get_total_flops(), first_bytes - state_bytes)
 
 
+def with_qkv_apart(groups: list[dict[str, Any]]) -> fastopt.Muon:
+    """Muon with each matrix of 3 × 1 squares cut into those, as `for_model` cuts GPT-2's `c_attn`."""
+    params = [param for group in groups for param in group["params"]]
+    fused = {param: min(param.shape) for param in params if max(param.shape) == 3 * min(param.shape)}
+    for param, width in fused.items():
+        param.grad, param.data = None, param.data.view(3 * width, width)
+        param.grad = torch.empty_like(param)
+    apart = {"params": list(fused), "split_sizes": [min(fused.values())] * 3}
+    return fastopt.Muon([apart, {"params": [param for param in params if param not in fused]}])
+
+
 def muon_steps(device: torch.device, quick: bool) -> Iterator[Workload]:
     """PyTorch's is timed only on a GPU. Its bfloat16 products take a minute on a CPU without instructions for them."""
 
@@ -80,7 +91,9 @@ def muon_steps(device: torch.device, quick: bool) -> Iterator[Workload]:
 def counts() -> dict[str, dict[str, dict[str, int]]]:
     """For each model's matrices, and each of the two classes."""
     classes = {KERNELS: fastopt.Muon, TORCH_MUON: torch.optim.Muon}
+    rows = {model: (classes, shapes) for model, shapes in models.MATRICES.items()}
+    rows["GPT-2, with Q, K and V apart"] = (classes | {KERNELS: with_qkv_apart}, models.MATRICES["GPT-2"])
     return {
-        model: {name: counted_step(cls, shapes)._asdict() for name, cls in classes.items()}
-        for model, shapes in models.MATRICES.items()
+        model: {name: counted_step(cls, shapes)._asdict() for name, cls in own.items()}
+        for model, (own, shapes) in rows.items()
     }

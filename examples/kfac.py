@@ -1,4 +1,4 @@
-"""AdamW, Muon, KFAC and KFAC with `orthogonalize=True`, each with its defaults, on five tiny models.
+"""AdamW, Muon, KFAC and KFAC with `orthogonalize=True`, each with its defaults, on seven tiny models.
 
 All get the same steps, schedule, clipping and seeds, no weight decay, and the best of the same rates. They take turns
 on one thread, so that a busy machine slows all alike. Run: python -m examples.kfac --plot kfac.png

@@ -43,5 +43,6 @@ def _muon(params: Any, **keywords: Any) -> Muon:
     if "eps" in keywords:  # timm has one for both steps
         keywords.setdefault("adam_eps", keywords["eps"])
     if isinstance(model := timm.model_being_optimized(), nn.Module):
-        return Muon._for_groups_of(model, params, **keywords)
+        groups = list(params)
+        return Muon([each for each in groups if not isinstance(each, dict) or each["params"]], model=model, **keywords)
     return Muon(params, **keywords)

@@ -81,5 +81,11 @@ def gradient(grad: tl.tensor, weight: tl.tensor, s: Descent) -> tl.tensor:
 
 
 @inline
+def kept_share(weight: tl.tensor, update: tl.tensor, kept: tl.tensor, kept_if_growing: tl.tensor) -> tl.tensor:
+    """What each element keeps of itself. Cautious decay spares those that the update moves away from zero."""
+    return tl.where(update * weight < 0, kept_if_growing, kept)
+
+
+@inline
 def descend(weight: tl.tensor, update: tl.tensor, s: Descent) -> tl.tensor:
     return tl.fma(-s.lr, update, s.kept * weight)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from fastopt.kernels import newton_schulz
+from fastopt.kernels import adam, newton_schulz
 from fastopt.kernels.precision import load, store
 from fastopt.kernels.rule import OnStacks, Rule
 from fastopt.kernels.runtime import inline
@@ -26,6 +26,7 @@ class Scalars(NamedTuple):
     momentum: Momentum
     eps: float
     kept: float  # 1 − lr · λ
+    kept_if_growing: float  # the same, or 1 with cautious decay
     rate: float  # lr · s
 
 
@@ -45,7 +46,8 @@ def prepare(c: tl.tuple, state: tl.tuple) -> Scalars:
     ratio = state.rows / state.columns
     square = tl.where(c.adjust_lr_fn.spectral_unclamped, ratio, tl.maximum(ratio, 1.0))
     square = tl.where(c.adjust_lr_fn.match_rms_adamw, tl.maximum(state.rows, state.columns) / 25, square)
-    return Scalars(momentum, c.eps, 1.0 - c.lr * c.weight_decay, c.lr * tl.sqrt(square))
+    kept = 1.0 - c.lr * c.weight_decay
+    return Scalars(momentum, c.eps, kept, tl.where(c.cautious_wd, 1.0, kept), c.lr * tl.sqrt(square))
 
 
 @inline
@@ -76,7 +78,8 @@ def muon_momentum(tile: tl.tuple, s: Normalising) -> None:
 
 @inline
 def muon_step(tile: tl.tuple, s: Scalars) -> None:
-    store(tile.weight, tl.fma(-s.rate, load(tile.x), s.kept * load(tile.weight)))
+    weight, x = load(tile.weight), load(tile.x)
+    store(tile.weight, tl.fma(-s.rate, x, adam.kept_share(weight, x, s.kept, s.kept_if_growing) * weight))
 
 
 _SWEEPS = (

@@ -19,7 +19,8 @@ _FADING_NORM = tl.constexpr(FADING_NORM)
 @inline
 def prepare(c: tl.tuple, state: tl.tuple) -> Scalars:
     momentum = Momentum(c.momentum, 1.0 - c.momentum, c.momentum, 1.0 - c.momentum)
-    return Scalars(momentum, c.eps, 1.0 - c.lr * c.weight_decay, c.lr * tl.sqrt(state.rows * state.columns) / 5)
+    kept = 1.0 - c.lr * c.weight_decay
+    return Scalars(momentum, c.eps, kept, kept, c.lr * tl.sqrt(state.rows * state.columns) / 5)
 
 
 @inline
@@ -47,7 +48,7 @@ def orthogonal_norm(tile: tl.tuple, s: Scalars, so_far: Square) -> Square:
 @inline
 def _begin_step(s: Scalars, square: Square, state: tl.tuple, numel: tl.tensor) -> Scalars:
     norm = root(square.update)
-    return Scalars(s.momentum, s.eps, s.kept, s.rate / tl.where(norm < _FADING_NORM, _FADING_NORM, norm))
+    return Scalars(s.momentum, s.eps, s.kept, s.kept, s.rate / tl.where(norm < _FADING_NORM, _FADING_NORM, norm))
 
 
 @inline

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fastopt.core import checks
 from fastopt.core.declarations import Algorithm, Fraction, NonNegative, Rate, Slot
+from fastopt.reference.adamw import decay
 from fastopt.reference.engine.norms import squared_norm
 from fastopt.reference.engine.scalars import add_scaled
 
@@ -29,19 +30,49 @@ class Config(NamedTuple):
     ns_steps: Annotated[int, functools.partial(checks.integer, low=0, high=99)]
     ns_coefficients: Annotated[tuple, checks.triples]  # one for all steps, or one for each
     adjust_lr_fn: Literal["original", "match_rms_adamw", "spectral_unclamped", None]
+    cautious_wd: bool = False
 
     @property
     def polynomials(self) -> tuple[Polynomial, ...]:
         return self.ns_coefficients * self.ns_steps if len(self.ns_coefficients) == 1 else self.ns_coefficients
 
+    def scale(self, rows: int, columns: int) -> float:
+        if self.adjust_lr_fn == "match_rms_adamw":  # Liu et al., 2025
+            return 0.2 * math.sqrt(max(rows, columns))
+        if self.adjust_lr_fn == "spectral_unclamped":
+            return math.sqrt(rows / columns)
+        return math.sqrt(max(1, rows / columns))
+
+
+class Split(NamedTuple):
+    """How a matrix is cut into several, as a fused projection is into Q, K and V."""
+
+    axis: int  # 0 for its rows, and 1 for its columns
+    sizes: tuple[int, ...]
+
 
 def muon(weight: Tensor, grad: Tensor, state: Any, c: Config) -> None:
+    _descend(weight, _update(grad, state, c), c)
+
+
+def split_muon(weight: Tensor, grad: Tensor, state: Any, c: Config) -> None:
+    """Each part steps as a matrix of its own. The state has the fields of a `Split`."""
+    update = _update(grad, state, c)
+    for part, own in zip(weight.split(state.sizes, state.axis), update.split(state.sizes, state.axis)):
+        _descend(part, own, c)
+
+
+def _update(grad: Tensor, state: Any, c: Config) -> Tensor:
     # B ← μB + (1 − μ)g,  U = (1 − μ)g + μB
     momentum = state.momentum_buffer.lerp_(grad, 1 - c.momentum)
-    x = orthogonalised(grad.lerp(momentum, c.momentum) if c.nesterov else momentum, c.polynomials, c.eps)
+    return grad.lerp(momentum, c.momentum) if c.nesterov else momentum
+
+
+def _descend(weight: Tensor, update: Tensor, c: Config) -> None:
+    x = orthogonalised(update, c.polynomials, c.eps)
     # θ ← (1 − lr · λ)θ − lr · s · X
-    weight.mul_(1 - c.lr * c.weight_decay)
-    add_scaled(weight, x, -c.lr * scale(c.adjust_lr_fn, *weight.shape))
+    decay(weight, x, c)
+    add_scaled(weight, x, -c.lr * c.scale(*weight.shape))
 
 
 def orthogonalised(x: Tensor, polynomials: tuple[Polynomial, ...], eps: float) -> Tensor:
@@ -55,12 +86,5 @@ def orthogonalised(x: Tensor, polynomials: tuple[Polynomial, ...], eps: float) -
     return x.T if is_tall else x
 
 
-def scale(adjustment: str | None, rows: int, columns: int) -> float:
-    if adjustment == "match_rms_adamw":  # Liu et al., 2025
-        return 0.2 * math.sqrt(max(rows, columns))
-    if adjustment == "spectral_unclamped":
-        return math.sqrt(rows / columns)
-    return math.sqrt(max(1, rows / columns))
-
-
 MUON = Algorithm("muon", Config, (MOMENTUM,), muon)
+SPLIT_MUON = Algorithm("split_muon", Config, (MOMENTUM,), split_muon)

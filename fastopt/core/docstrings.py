@@ -24,6 +24,13 @@ _MEANINGS = {
     "betas": "β₁ and β₂, the shares of their old values that the running averages m of g and v of g² keep at a step.",
     "eps": "ε, which is added to the root of v so that nothing is divided by zero.",
     "weight_decay": "λ, the strength of the pull of the weights toward zero.",
+    "cautious_wd": (
+        "Whether an element decays only where the step also moves it toward zero. If on, it is a key of each group."
+    ),
+    "output_layers": (
+        "Names or classes of the model's output layers, in place of those that are found. `()` says that it has none."
+    ),
+    "split": "Whether the parts of a fused projection, such as Q, K and V, take Muon's step as separate matrices.",
     "maximize": "Whether to climb the gradient, and so maximize the loss.",
     "foreach": "Has no effect. It is accepted so that existing calls work.",
     "capturable": "Has no effect, since a CUDA graph can capture any first-order step.",

@@ -135,17 +135,18 @@ def listed_layers(skip_layers: Any) -> list[str | type]:
     return list(skip_layers)
 
 
-def skipped_modules(model: nn.Module, skip_layers: Collection[str | type]) -> set[nn.Module]:
+def named_modules_in(model: nn.Module, layers: Collection[str | type], argument: str = "skip_layers") -> set[nn.Module]:
+    """The modules that the user has named in that argument, and those inside them."""
     named = list(model.named_modules(remove_duplicate=False))
-    skipped: set[nn.Module] = set()
-    for entry in listed_layers(skip_layers):
+    found: set[nn.Module] = set()
+    for entry in listed_layers(layers):
         if isinstance(entry, type):
             matches = [module for _, module in named if issubclass(type(module), entry)]
         else:
             matches = [m for name, m in named if entry in (*spellings(name), type(m).__name__)]
             if not matches:
                 raise ValueError(
-                    f"Invalid skip_layers entry: {entry!r}; it must be a class, or a name in model.named_modules()"
+                    f"Invalid {argument} entry: {entry!r}; it must be a class, or a name in model.named_modules()"
                 )
-        skipped.update(inner for module in matches for inner in module.modules())
-    return skipped
+        found.update(inner for module in matches for inner in module.modules())
+    return found

@@ -15,7 +15,7 @@ from fastopt.core import checks, sharding
 from fastopt.core.declarations import Group
 
 _NOT_SETTINGS = {"params", "model", "optimizer", "foreach", "DEVICE"}
-_OF_GROUPS = {"moments", "ema_decay", "ema_warmup"}  # though `defaults` may lack them
+_OF_GROUPS = {"moments", "ema_decay", "ema_warmup", "cautious_wd"}  # though `defaults` may lack them
 _OF_THE_WHOLE = {"max_grad_norm"}  # though LAMB's `defaults` has it
 
 

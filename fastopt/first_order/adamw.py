@@ -7,6 +7,7 @@ from torch.optim.optimizer import ParamsT
 
 from fastopt.core import checks
 from fastopt.core.checkpoint import Reading, StateDict
+from fastopt.core.declarations import Algorithm, Group
 from fastopt.core.docstrings import documented
 from fastopt.first_order.base import FirstOrderOptimizer
 from fastopt.first_order.fused_adamw import FUSED_ADAMW
@@ -56,6 +57,7 @@ class AdamW(FirstOrderOptimizer):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        cautious_wd: bool = False,
         **options: Any,
     ) -> None:
         if len({isinstance(beta, Tensor) for beta in checks.pair("betas", betas)}) > 1:
@@ -73,7 +75,14 @@ class AdamW(FirstOrderOptimizer):
             "fused": fused,
             "decoupled_weight_decay": True,
         }
+        defaults |= {"cautious_wd": True} if checks.flag("cautious_wd", cautious_wd) else {}
         super().__init__(params, defaults, **options)
+
+    def _config_for(self, algorithm: Algorithm, group: Group) -> Any:
+        c = super()._config_for(algorithm, group)
+        if c.cautious_wd and not c.decoupled_weight_decay:
+            raise ValueError("cautious_wd is a kind of decoupled decay. Leave decoupled_weight_decay on.")
+        return c
 
     def _read_own(self, state_dict: StateDict) -> Reading:
         for group, saved in zip(self.param_groups, state_dict["param_groups"]):

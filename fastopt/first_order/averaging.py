@@ -13,7 +13,8 @@ from fastopt.core.model import Model
 from fastopt.first_order.declarations import Averaging
 from fastopt.reference.average import AVERAGE
 
-_VALUES, _UPDATES = "ema_buffers", "ema_buffer_updates"  # in the first group, which every checkpoint tool carries along
+# In the first group, which every checkpoint tool carries along.
+BUFFER_KEYS = _VALUES, _UPDATES = "ema_buffers", "ema_buffer_updates"
 _STATISTICS = ("running_mean", "running_var")
 
 

@@ -126,10 +126,10 @@ class FirstOrderOptimizer(Optimizer):
 
     @never_compiled  # addresses cannot be traced
     def _step(self) -> None:
-        self._update()
+        self._update(self._host_states())
         self._writing.end()
 
-    def _update(self, host_states: Mapping[int, Any] = {}) -> Callable[[], Tensor | None]:
+    def _update(self, host_states: Mapping[int, Any]) -> Callable[[], Tensor | None]:
         """Read the settings, bind the plan, build what it runs, and only then write.
 
         It returns a function that says whether the step was skipped, as `clipping.is_skipped` does.
@@ -201,6 +201,10 @@ class FirstOrderOptimizer(Optimizer):
     def _has_many_matrices(self, param: Tensor, group: Group) -> bool:
         """Whether the tensor has a matrix for each index of its leading axes, and is not one matrix."""
         return False
+
+    def _host_states(self) -> Mapping[int, Any]:
+        """By a matrix's place among the parameters, a NamedTuple of what its equations need and no sweep reads."""
+        return {}
 
     def _routing(self) -> list[Any]:
         """Whatever the parameters' algorithms and slots depend on. A change in it makes a new plan."""

@@ -16,6 +16,7 @@ _SETTINGS = ("lr", "beta1", "beta2", "eps", "weight_decay", "amsgrad", "maximize
 
 def _can_take(batch: Batch, step: Step) -> bool:
     has_own_options = step.clipping is not None or step.grad_scale is not None or step.found_inf is not None
+    has_own_options = has_own_options or any(c.cautious_wd for c in step.configs)
     has_other_state = any(slot.key not in _STATE for slot in batch.slots)
     is_plain = batch.signature.dtypes == _FLOAT32 and batch.signature.plain and not has_other_state
     return is_plain and not has_own_options and fused_adam.runs_on(batch.device, (c.lr for c in step.configs))

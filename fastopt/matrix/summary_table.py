@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fastopt.core.declarations import Slot
+from fastopt.reference.muon import Split
 
 
 class Line(NamedTuple):
@@ -22,6 +23,14 @@ def state_bytes(param: Tensor, slots: Iterable[Slot]) -> int:
     if nn.parameter.is_lazy(param):
         return 0
     return sum(torch.Size(slot.shape_for(param)).numel() * slot.dtype_for(param).itemsize for slot in slots)
+
+
+def matrices(param: Tensor, has_many: bool, split: Split | None) -> str:
+    """The matrices that Muon's step takes a tensor for, in words."""
+    sides = [str(side) for side in (param.shape[-2:] if has_many else (param.shape[0], param.shape[1:].numel()))]
+    if split is not None:
+        sides[split.axis] = f"({' + '.join(map(str, split.sizes))})"
+    return f"{f'{param.shape[:-2].numel()} matrices' if has_many else 'a matrix'} of {' × '.join(sides)}"
 
 
 def formatted(lines: Sequence[Line], method: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from torch import Tensor, nn
 
 from fastopt.core import checks
-from fastopt.core.model import skipped_modules, spellings, tied_parameters
+from fastopt.core.model import named_modules_in, spellings, tied_parameters
 from fastopt.curvature import eligibility
 from fastopt.curvature import layers as kinds
 from fastopt.torchsso.layer import ModelLayer
@@ -24,7 +24,7 @@ def layers_of(
             raise ValueError(f"Invalid curv_shapes key: {name!r}; curv_shapes must map names of classes or modules")
         checks.choice(f"curv_shapes[{name!r}]", shape, SHAPES)
     _warn_of_unknown_keys(model, curv_shapes)
-    skipped, tied = skipped_modules(model, skip_layers), tied_parameters(model)
+    skipped, tied = named_modules_in(model, skip_layers), tied_parameters(model)
     layers, plain = [], []
     taken: set[Tensor] = set()
     for name, module in model.named_modules():

@@ -44,7 +44,7 @@ class Recipe:
         if cls._algorithm == LAMB and not settings.keys() & {"always_adapt", "use_nvlamb"}:
             groups[0]["always_adapt"] = True  # or Trainer's default decay of 0 would leave plain Adam
         if issubclass(cls, Muon):
-            return cls._for_groups_of(model, groups, **settings)
+            return cls([group for group in groups if group["params"]], model=model, **settings)
         if issubclass(cls, KFAC):
             return cls(model, params=groups, **settings)
         return cls(groups, model=model, **settings)
@@ -64,7 +64,7 @@ def _class_of(optimizer: Any) -> Any:
 
 def _keywords_of(cls: type) -> set[str]:
     """Those of its constructor, and of each base's to which it passes the rest on."""
-    names = {"skip_layers"} if issubclass(cls, Muon) else set()
+    names: set[str] = set()
     for base in cls.__mro__:
         parameters = inspect.signature(base).parameters.values()
         names |= {each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)}

@@ -55,6 +55,8 @@ def take_a_step(optimizer, model):
 def launch_first_order(algorithm, dtype, grad_dtype, compensate=True, moments="float32", transposed=False, ema=False):
     (cls, *settings), model = algorithm, model_of(dtype, grad_dtype, transposed)
     groups = [{"params": model.parameters(), "moments": moments, "ema_decay": 0.9 if ema else None}]
+    if settings == ["split"]:
+        groups[0]["split_sizes"] = (48, 16)
     take_a_step(cls(groups, **dict.fromkeys(settings, True), backend="triton", compensate=compensate), model)
 
 
@@ -93,6 +95,7 @@ def first_order_algorithms():
     for name, cls in registry.by_algorithm().items():
         yield (cls,)
         yield from ((cls, setting) for setting in backends.module(backends.KERNELS, name).RULE.variants)
+    yield fastopt.Muon, "split"
 
 
 def matrix():

@@ -1,6 +1,7 @@
 """Muon on several real processes, against the iteration in float64."""
 
 import datetime
+import functools
 from unittest import mock
 
 import pytest
@@ -12,6 +13,7 @@ from torch.distributed.algorithms.join import Join
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -62,6 +64,41 @@ def check_rows(backend):
         optimizer = fastopt.Muon(params[::2], **FORGETFUL, backend=backend)
         step_and_check(optimizer, params[::2], backend, 3)
         assert step_and_check(optimizer, params[::2], backend, 4).collectives.count("alltoall_base_") == 4
+
+
+def check_splits(backend):
+    """With 21 rows on two ranks, a shard ends inside a part."""
+
+    def attention():
+        torch.manual_seed(0)
+        return nn.ModuleList(nn.MultiheadAttention(7, 1, bias=False) for _ in range(3)).to(DEVICE)
+
+    for way in ("sharded", "sharded afterwards", "shared out"):
+        model, options = attention(), FORGETFUL | {"backend": backend}
+        if way == "shared out":
+            options["process_group"] = dist.group.WORLD
+        optimizer = fastopt.Muon.for_model(model, **options)
+        if way != "shared out":
+            for layer in model:
+                fully_shard(layer, mesh=init_device_mesh(DEVICE.type, (dist.get_world_size(),)))
+            optimizer.param_groups[0]["params"] = list(model.parameters())  # as accelerate does
+        optimizer = fastopt.Muon.for_model(model, **options) if way == "sharded" else optimizer
+        grads = [
+            randn(21, 7, seed=seed) * torch.logspace(-6, 0, 3, device=DEVICE).repeat_interleave(7)[:, None]
+            for seed in range(3)
+        ]
+        for layer, grad in zip(model, grads):
+            layer.in_proj_weight.grad = placed_like(grad, layer.in_proj_weight)
+        optimizer.step()
+        for weight, grad in zip(weights(model)[::2], grads):
+            for part, own in zip(weight.chunk(3), grad.chunk(3)):
+                assert_near(part, first_step(own, "match_rms_adamw", eps=1e-15), backend)
+    with pytest.raises(ValueError, match="no model="):
+        ZeroRedundancyOptimizer((model := attention()).parameters(), functools.partial(fastopt.Muon, model=model))
+
+
+def test_fused_projections_are_split_where_a_shard_ends_inside_a_part(backend, ranks):
+    ranks(2, check_splits, backend)
 
 
 def check_offloaded_shards():
@@ -151,7 +188,7 @@ def test_replicas_share_the_matrices_out_whatever_order_they_list_them_in(backen
 
 def check_join():
     model = DistributedDataParallel(nn.Linear(4, 4))
-    optimizer = fastopt.Muon(model.parameters(), process_group=dist.group.WORLD, model=model)
+    optimizer = fastopt.Muon(model.parameters(), process_group=dist.group.WORLD, model=model, output_layers=())
     with Join([model]), pytest.warns(UserWarning, match="Join"):
         model(randn(2, 4)).sum().backward()
         optimizer.step()

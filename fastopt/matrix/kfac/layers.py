@@ -1,6 +1,6 @@
 """Which of a model's layers are preconditioned, and into which blocks their sides are cut."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,10 +10,9 @@ from torch.nn.utils import parametrize
 
 from fastopt.compat.modules import own_weight
 from fastopt.core.declarations import working_dtype
-from fastopt.core.model import skipped_modules, tied_parameters
+from fastopt.core.model import named_modules_in, tied_parameters
 from fastopt.curvature import eligibility
 from fastopt.curvature import layers as kinds
-from fastopt.matrix.routing import named_output_layers
 from fastopt.reference.kfac import Inverses
 
 _MOST_BLOCKS = 4  # a longer side is a vocabulary's
@@ -84,14 +83,14 @@ def survey(
     params: Collection[Tensor],
     skip_layers: Collection[str | type],
     max_size: int,
-    orthogonalize: bool,
+    with_adamw: Mapping[nn.Module, str],
 ) -> Iterator[Verdict]:
-    """Judge each of the model's modules. `params` are the optimizer's parameters."""
+    """Judge each of the model's modules. `params` are the optimizer's, and `with_adamw` has output layers' evidence."""
     tied, listed = tied_parameters(model), set(params)
     attention = (module for module in model.modules() if isinstance(module, nn.MultiheadAttention))
     excluded: dict[nn.Module, str] = {module.out_proj: "used without being called" for module in attention}
-    excluded |= dict.fromkeys(named_output_layers(model) if orthogonalize else (), "the output layer")
-    skipped = skipped_modules(model, skip_layers)
+    excluded |= with_adamw
+    skipped = named_modules_in(model, skip_layers)
     for name, module in model.named_modules():
         if not parametrize.is_parametrized(module) and next(module.parameters(recurse=False), None) is None:
             continue

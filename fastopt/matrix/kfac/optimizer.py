@@ -17,7 +17,7 @@ from fastopt.core import checks, validation
 from fastopt.core.checkpoint import Reading, StateDict
 from fastopt.core.declarations import Algorithm, Group, working_dtype
 from fastopt.core.docstrings import documented, documented_as
-from fastopt.core.model import first_places, listed_layers
+from fastopt.core.model import first_places
 from fastopt.core.optimizer import forwarded
 from fastopt.core.state import differs
 from fastopt.core.writing import end_writing
@@ -27,21 +27,32 @@ from fastopt.first_order import clipping
 from fastopt.first_order.base import FirstOrderOptimizer
 from fastopt.matrix import summary_table
 from fastopt.matrix.kfac import checkpoint as kfac_checkpoint
-from fastopt.matrix.kfac import factors, rounding, summary, watchdog
+from fastopt.matrix.kfac import factors, orthogonal, rounding, summary, watchdog
 from fastopt.matrix.kfac.capture import Capture
 from fastopt.matrix.kfac.clock import Clock
 from fastopt.matrix.kfac.layers import Layer, Verdict, survey
 from fastopt.matrix.kfac.overdue import Overdue
 from fastopt.matrix.kfac.ranks import Ranks
 from fastopt.matrix.kfac.refresh import FactorRefresh
+from fastopt.matrix.reading.routes import Route, Rules
 from fastopt.reference.adamw import ADAMW, PLAIN_ADAMW
 from fastopt.reference.kfac import KFAC as GRAFTED_KFAC
 from fastopt.reference.kfac import Inverses
-from fastopt.reference.muon import QUINTIC
+from fastopt.reference.muon import MUON, QUINTIC, SPLIT_MUON
 from fastopt.reference.orthogonal_kfac import ORTHOGONAL_KFAC
 
+_MUON: Group = {
+    "momentum": 0.95,
+    "nesterov": True,
+    "eps": 1e-15,
+    "adjust_lr_fn": "match_rms_adamw",
+    "cautious_wd": False,
+}
+_MUON |= {"ns_steps": 5, "ns_coefficients": QUINTIC}
 _FIXED_SETTINGS: dict[Algorithm, Group] = {
-    ADAMW: PLAIN_ADAMW,
+    ADAMW: PLAIN_ADAMW | {"cautious_wd": False},
+    MUON: _MUON,
+    SPLIT_MUON: _MUON,
     ORTHOGONAL_KFAC: {"momentum": 0.95, "eps": 1e-15, "polynomials": (QUINTIC,) * 5},
 }
 
@@ -74,7 +85,8 @@ class KFAC(FirstOrderOptimizer):
         max_factor_size: A layer with more inputs or outputs than this has its factor cut into equal diagonal blocks.
             A layer that would need more than four takes AdamW's step.
         orthogonalize: Whether a preconditioned weight takes Muon's step, with Muon's U at a momentum of 0.95, and keeps
-            one moment in place of two. The output layer that the model names then takes AdamW's step.
+            one moment in place of two. A hidden matrix that cannot be preconditioned then takes Muon's step too, and an
+            output layer that the model names, or that spans a vocabulary, takes AdamW's.
 
     Example:
         >>> import torch, fastopt
@@ -91,11 +103,11 @@ class KFAC(FirstOrderOptimizer):
         Du and Su, "The Newton-Muon Optimizer", 2026. https://arxiv.org/abs/2604.01472
     """
 
-    _algorithm, _other_algorithms = GRAFTED_KFAC, (ORTHOGONAL_KFAC, ADAMW)
+    _algorithm, _other_algorithms = GRAFTED_KFAC, (ORTHOGONAL_KFAC, MUON, SPLIT_MUON, ADAMW)
     _other_keys = ("damping", "factor_decay")
     _dtypes = checks.FLOATS_AND_COMPLEX
     _needs_the_model = True
-    _made_by_attaching = ("_hooks", "_layers", "_modules", "_outline", "_preconditioned", "_watchdog")
+    _made_by_attaching = ("_hooks", "_layers", "_modules", "_outline", "_preconditioned", "_with_muon", "_watchdog")
     _listener = forwarded("_hooks", "listener")
 
     def __init__(
@@ -114,6 +126,8 @@ class KFAC(FirstOrderOptimizer):
         max_factor_size: int = 4096,
         skip_layers: Collection[str | type] = (),
         orthogonalize: bool = False,
+        output_layers: Collection[str | type] | None = None,
+        split: bool = True,
         process_group: Any = None,
         **options: Any,
     ) -> None:
@@ -123,7 +137,10 @@ class KFAC(FirstOrderOptimizer):
         self._curvature_interval = checks.integer("curvature_interval", curvature_interval)
         self._inverse_interval = checks.integer("inverse_interval", inverse_interval)
         self._max_factor_size = checks.integer("max_factor_size", max_factor_size)
-        self._skip_layers, self._orthogonalize = listed_layers(skip_layers), checks.flag("orthogonalize", orthogonalize)
+        self._rules, self._saved_routes = Rules.read(skip_layers, output_layers, split), orthogonal.SavedRoutes()
+        self._orthogonalize = checks.flag("orthogonalize", orthogonalize)
+        if self._rules.output_layers and not self._orthogonalize:
+            raise ValueError("output_layers counts only with orthogonalize=True. Name those layers in skip_layers.")
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         defaults |= {"damping": damping, "factor_decay": factor_decay}
         params = model.parameters() if params is None else params
@@ -201,7 +218,8 @@ class KFAC(FirstOrderOptimizer):
             for group in self.param_groups
             for param in group["params"]
         }
-        return summary.of_layers(self._survey(), sizes, why_waiting, "Muon" if self._orthogonalize else "AdamW")
+        interim = "Muon" if self._orthogonalize else "AdamW"
+        return summary.of_layers(self._survey(self._saved_routes), sizes, self._with_muon, why_waiting, interim)
 
     # Settings
 
@@ -234,12 +252,17 @@ class KFAC(FirstOrderOptimizer):
         return super()._config_for(algorithm, group)
 
     def _algorithm_of(self, param: Tensor, group: Group) -> Algorithm:
+        if (route := self._with_muon.get(id(param))) is not None:
+            return MUON if route.split is None else SPLIT_MUON
         if id(param) not in self._preconditioned:
             return ADAMW
         return ORTHOGONAL_KFAC if self._orthogonalize else GRAFTED_KFAC
 
+    def _has_many_matrices(self, param: Tensor, group: Group) -> bool:
+        return id(param) in self._with_muon and self._with_muon[id(param)].matrices == "batch"
+
     def _routing(self) -> list[Any]:
-        return [*super()._routing(), self._preconditioned]
+        return [*super()._routing(), self._preconditioned, self._with_muon]
 
     # The model
 
@@ -247,7 +270,8 @@ class KFAC(FirstOrderOptimizer):
         self._layers: list[Layer] = []
         self._modules: list[nn.Module] = []
         self._outline: list[Any] | None = None
-        self._preconditioned: frozenset[int] = frozenset()  # the ids of the weights that do not take AdamW's step
+        self._preconditioned: frozenset[int] = frozenset()  # the ids of the weights that take K-FAC's step
+        self._with_muon: dict[int, Route] = {}
         self._watchdog, self._has_been_loaded = watchdog.Watchdog(), self._clock.updates > 0
         self._hooks, self._has_stepped = Hooks(self._name, self._model, Capture(self._layer_of)), False
         self._schedule_capture()
@@ -256,9 +280,9 @@ class KFAC(FirstOrderOptimizer):
     def _refuse_shards(self) -> None:
         refuse_shards(self._name, self.model, "Use DDP, or fastopt.Muon or fastopt.AdamW under FSDP2")
 
-    def _survey(self) -> list[Verdict]:
-        params = self._params()
-        return list(survey(self.model, params, self._skip_layers, self._max_factor_size, self._orthogonalize))
+    def _survey(self, saved: orthogonal.SavedRoutes) -> list[Verdict]:
+        with_adamw = orthogonal.output_layers(self.model, self._rules, saved) if self._orthogonalize else {}
+        return list(survey(self.model, self._params(), self._rules.skip_layers, self._max_factor_size, with_adamw))
 
     def _follow_model(self, walks_the_modules: bool = True) -> list[Layer]:
         """Find the layers again if parameters or modules have been added, replaced, pruned or given a shape."""
@@ -266,19 +290,20 @@ class KFAC(FirstOrderOptimizer):
         if walks_the_modules:
             self._modules = list(self.model.modules())
         weights = map(own_weight, self._modules)
-        outline = [*map(id, params), *map(type, params), *map(id, self._modules), *map(id, weights)]
+        outline = [*map(id, params), *map(type, params), *map(id, self._modules), *map(id, weights), self._saved_routes]
         if outline == self._outline and all(layer.weight.shape == layer.shape for layer in self._layers):
             return self._layers
         self._refuse_shards()
         # A layer that is the same stays the same object, since its sums may be under way.
         known = {(layer.module, id(layer.weight), layer.shape): layer for layer in self._layers}
-        found = [verdict.layer for verdict in self._survey() if verdict.layer is not None]
+        found = [verdict.layer for verdict in self._survey(self._saved_routes) if verdict.layer is not None]
         watchdog.warn_of_large_factors(found, params, self._notices)
         self._layers = [known.get((layer.module, id(layer.weight), layer.shape), layer) for layer in found]
         self._outline = outline
         self._overdue.mark(self._layers)
         if self._orthogonalize:
             self._preconditioned = frozenset(id(layer.weight) for layer in self._layers)
+            self._with_muon = orthogonal.with_muon(self.model, self._rules, self._saved_routes, self._preconditioned)
         if self._listener.close.alive:
             self._listener.attach(self._layers)
         return self._layers
@@ -333,7 +358,9 @@ class KFAC(FirstOrderOptimizer):
         with torch.no_grad(), full_precision(*{param.device for param in params}):
             refresh, peak = self._refresh(group_of)
 
-        host_states = {}
+        host_states: dict[int, Any] = {
+            places[key]: each.split for key, each in self._with_muon.items() if key in places
+        }
         for layer in layers:
             inverses = factors.inverses_in(layer, refresh.entries.get(layer) or self.state[layer.weight])
             host_states[places[id(layer.weight)]] = _HostState(inverses)
@@ -355,9 +382,10 @@ class KFAC(FirstOrderOptimizer):
         if is_skipped:
             return
 
-        has_gradients = any(param.grad is not None for param in params)
+        is_all_adamw = not layers and not self._with_muon and any(param.grad is not None for param in params)
         trained = [layer for layer in layers if layer.weight.requires_grad]
-        silent = self._watchdog.warnings(trained, refresh.stale, self.state, self.curvature_interval, has_gradients)
+        silent = self._watchdog.warnings(trained, refresh.stale, self.state, self.curvature_interval)
+        silent += [watchdog.NOTHING] if is_all_adamw else []
         for message in (*refresh.warnings, *silent):
             self._writing.end()  # a warning that is raised as an error says so itself
             self._notices.say(message)
@@ -440,10 +468,22 @@ class KFAC(FirstOrderOptimizer):
         overdue = [places[id(weight)] for weight in self._overdue.weights() if id(weight) in places]
         kfac_checkpoint.put_updates(state_dict["param_groups"], self._clock.updates, overdue)
 
+    def _load(self, state_dict: StateDict) -> None:
+        """Each weight goes on with the step that it was taking."""
+        own = self._saved_routes
+        try:
+            super()._load(state_dict)
+        except BaseException:
+            self._saved_routes = own
+            self._follow_model()
+            raise
+
     def _read_own(self, state_dict: StateDict) -> Reading:
-        layers, params = self._follow_model(), self._params()
         updates, overdue = kfac_checkpoint.take_updates(state_dict["param_groups"])
         saved = dict(validation.saved_states(self.param_groups, state_dict))
+        if self._orthogonalize:
+            self._saved_routes = orthogonal.SavedRoutes.of(saved)
+        layers, params = self._follow_model(), self._params()
         for member in self._members():
             kfac_checkpoint.match_moments(saved[member.param], member.slots)
         with_factors = [layer for layer in layers if factors.are_in(layer, saved[layer.weight])]

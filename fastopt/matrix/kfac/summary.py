@@ -7,10 +7,15 @@ from torch import Tensor
 from fastopt.matrix import summary_table
 from fastopt.matrix.kfac import factors
 from fastopt.matrix.kfac.layers import Factor, Layer, Verdict
+from fastopt.matrix.reading.routes import Route
 
 
 def of_layers(
-    verdicts: Iterable[Verdict], state_bytes: Mapping[Tensor, int], why_waiting: Callable[[Layer], str], interim: str
+    verdicts: Iterable[Verdict],
+    state_bytes: Mapping[Tensor, int],
+    with_muon: Mapping[int, Route],
+    why_waiting: Callable[[Layer], str],
+    interim: str,
 ) -> str:
     """`state_bytes` has the optimizer's parameters, without their factors.
 
@@ -33,6 +38,12 @@ def of_layers(
                 reason = f"factors of {_sizes(layer.inputs)} inputs and {_sizes(layer.outputs)} outputs"
         elif params and state_bytes.keys().isdisjoint(params):
             method, reason = "nothing", "not in the optimizer"
+        elif matrices := [param for param in params if id(param) in with_muon and param.requires_grad]:
+            route = with_muon[id(matrices[0])]
+            method, reason = (
+                "Muon",
+                f"{reason}; {summary_table.matrices(matrices[0], route.matrices == 'batch', route.split)}",
+            )
         lines.append(summary_table.Line(name, type(module).__name__, method, reason, size))
     if unlisted:
         lines.append(summary_table.Line("(others)", "", "AdamW", "outside the model", sum(unlisted.values())))

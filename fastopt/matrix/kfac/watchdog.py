@@ -24,7 +24,7 @@ _UNMEASURED = (
     "happens if their forward hooks do not run, or if their outputs do not reach the loss on the steps that measure. "
     "Call the layers themselves, outside any graph, or change curvature_interval, or name them in skip_layers."
 )
-_NOTHING = (
+NOTHING = (
     "KFAC preconditions none of its parameters, so every one takes AdamW's step. print(optimizer.summary()) says why "
     "for each layer."
 )
@@ -55,14 +55,12 @@ class Watchdog:
         self._unprepared_steps: Counter[Layer] = Counter()  # with a gradient and no inverses
 
     def warnings(
-        self, layers: list[Layer], stale: Iterable[Layer], states: Mapping[Any, Any], interval: int, has_gradients: bool
+        self, layers: list[Layer], stale: Iterable[Layer], states: Mapping[Any, Any], interval: int
     ) -> list[str]:
         """The warnings that are due after a step.
 
         `stale` are the layers that have run out of patience on measuring steps.
         """
-        if not layers:
-            return [_NOTHING] if has_gradients else []
         found = [layer for layer in stale if layer not in self.reported]
         for layer in layers:
             grad, state = layer.weight.grad, states[layer.weight]

@@ -7,12 +7,17 @@ from torch import Tensor, nn
 
 from fastopt.core.state import Member
 from fastopt.matrix import summary_table
-from fastopt.matrix.routing import Route
+from fastopt.matrix.reading.routes import Route
 from fastopt.matrix.summary_table import Line
-from fastopt.reference.muon import MUON
+from fastopt.reference.adamw import ADAMW
+from fastopt.reference.muon import Split
+
+Splits = Mapping[Tensor, Split | None]
 
 
-def of_layers(members: Mapping[Tensor, Member], model: nn.Module, routes: Mapping[Tensor, Route]) -> str:
+def of_layers(
+    members: Mapping[Tensor, Member], splits: Splits, model: nn.Module, routes: Mapping[Tensor, Route]
+) -> str:
     lines, listed = [], set[Tensor]()
     for name, module in model.named_modules():
         if not (params := list(module.parameters(recurse=False))):
@@ -22,43 +27,43 @@ def of_layers(members: Mapping[Tensor, Member], model: nn.Module, routes: Mappin
             is_frozen = not any(param.requires_grad for param in params)
             method, reason = "nothing", "frozen" if is_frozen else "not in the optimizer"
         else:
-            main = max(trained, key=lambda param: (members[param].algorithm == MUON.name, param.dim()))
-            method, reason = _verdict(main, members[main], routes[main])
+            main = max(trained, key=lambda param: (members[param].algorithm != ADAMW.name, param.dim()))
+            method, reason = _verdict(main, members[main], routes[main], splits[main])
             reason = "a tied weight" if main in listed else reason
         size = _bytes_of((param for param in trained if param not in listed), members)
         listed.update(params)
         lines.append(Line(name or type(module).__name__, type(module).__name__, method, reason, size))
     outside = [param for param in members if param not in listed]
     return summary_table.formatted(
-        [*lines, *_lines_of(members, (("(outside the model)", param) for param in outside))], "Muon"
+        [*lines, *_lines_of(members, splits, (("(outside the model)", param) for param in outside))], "Muon"
     )
 
 
-def of_parameters(members: Mapping[Tensor, Member], groups: Sequence[Mapping[str, Any]]) -> str:
+def of_parameters(members: Mapping[Tensor, Member], splits: Splits, groups: Sequence[Mapping[str, Any]]) -> str:
     named: list[tuple[str, Tensor]] = []
     for number, group in enumerate(groups):
         names = group.get("param_names") or [f"group {number}, {index}" for index in range(len(group["params"]))]
         named += zip(names, group["params"])
-    return summary_table.formatted(list(_lines_of(members, named)), "Muon")
+    return summary_table.formatted(list(_lines_of(members, splits, named)), "Muon")
 
 
-def _lines_of(members: Mapping[Tensor, Member], named: Iterable[tuple[str, Tensor]]) -> Iterator[Line]:
+def _lines_of(members: Mapping[Tensor, Member], splits: Splits, named: Iterable[tuple[str, Tensor]]) -> Iterator[Line]:
     for name, param in named:
         if param.requires_grad:
-            yield Line(name, "", *_verdict(param, members[param], Route(None)), _bytes_of([param], members))
+            yield Line(
+                name, "", *_verdict(param, members[param], Route(None), splits[param]), _bytes_of([param], members)
+            )
         else:
             yield Line(name, "", "nothing", "frozen", 0)
 
 
-def _verdict(param: Tensor, member: Member, route: Route) -> tuple[str, str]:
+def _verdict(param: Tensor, member: Member, route: Route, split: Split | None) -> tuple[str, str]:
     """The method and the reason."""
     if nn.parameter.is_lazy(param):
         return "nothing", "lazy, and not yet called"
-    if member.algorithm != MUON.name:
+    if member.algorithm == ADAMW.name:
         return "AdamW", route.reason or ("fewer than two axes" if param.dim() < 2 else '"use_muon" is false')
-    if member.has_many_matrices:
-        return "Muon", f"{param.shape[:-2].numel()} matrices of {param.shape[-2]} × {param.shape[-1]}"
-    return "Muon", f"a matrix of {param.shape[0]} × {param.shape[1:].numel()}"
+    return "Muon", summary_table.matrices(param, bool(member.has_many_matrices), split)
 
 
 def _bytes_of(params: Iterable[Tensor], members: Mapping[Tensor, Member]) -> int:

@@ -19,7 +19,9 @@ both_steps = pytest.mark.parametrize("orthogonalize", [False, True], ids=["graft
 
 @both_steps
 def test_clipping_and_the_average_equal_separate_calls(orthogonalize, backend):
-    optimizer = build(mlp(), orthogonalize=orthogonalize, max_grad_norm=0.1, ema_decay=0.75, backend=backend)
+    optimizer = build(
+        mlp(), orthogonalize=orthogonalize, max_grad_norm=0.1, ema_decay=0.75, ema_warmup=False, backend=backend
+    )
     plain, averages = build(mlp(), orthogonalize=orthogonalize, backend=backend), None
 
     def clipped(model, step):

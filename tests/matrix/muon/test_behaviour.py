@@ -11,7 +11,7 @@ import fastopt
 from bench import models, muon
 from bench.counts import count, kept_bytes
 from tests.matrix.support import QUINTIC, error_of
-from tests.support import assert_close, assert_same, clones, parameters, snapshot, through_disk, train
+from tests.support import DEVICE, assert_close, assert_same, clones, parameters, snapshot, through_disk, train
 
 MATRICES = [(12, 20), (20, 12)]
 
@@ -180,6 +180,10 @@ def test_a_scheduler_adds_no_key_that_a_new_optimizer_would_lack():
     assert used.param_groups[0].keys() == new.param_groups[0].keys()
 
 
-def test_an_eps_that_is_meant_for_adamws_step_is_warned_of():
-    with pytest.warns(UserWarning, match="adam_eps"):
-        fastopt.Muon([{"params": parameters(), "use_muon": False, "eps": 1e-10}])
+def test_an_eps_in_a_group_with_adamws_step_is_adamws():
+    params = [nn.Parameter(torch.zeros(2, 2, device=DEVICE)) for _ in range(2)]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    groups = [{"params": params[:1], "eps": 1.0}, {"params": params[1:], "eps": 1.0, "adam_eps": 3.0}]
+    fastopt.Muon([group | {"use_muon": False} for group in groups], lr=1.0).step()
+    assert [param[0, 0].item() for param in params] == pytest.approx([-0.5, -0.25])

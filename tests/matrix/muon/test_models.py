@@ -49,7 +49,7 @@ MODELS = {
     "LoRA on a last layer": (lambda: adapted(mlp(), target_modules=["1", "3"]), r"\.1\.lora", "^$"),
     "a prompt encoder": (prompted, r"mlp_head.*weight", "^$"),
     "a head after timm's": (lambda: nn.Sequential(vit(), nn.Linear(5, 2)), r"(qkv|proj|fc1|fc2)\.weight", "^$"),
-    "torch.nn": (lambda: nn.TransformerEncoderLayer(8, 2, 16), r"in_proj_weight|(out_proj|linear1)\.weight", "^$"),
+    "torch.nn": (lambda: nn.TransformerEncoderLayer(8, 2, 16), r"in_proj_weight|(out_proj|linear\d)\.weight", "^$"),
     "compiled": (lambda: torch.compile(nn.DataParallel(language_model("Llama"))), r"_proj\.weight", "^$"),
 }
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -62,8 +62,10 @@ def settings_by_name(model, optimizer):
 
 def assert_routes(model, optimizer, matrices, stacks):
     found = settings_by_name(model, optimizer)
-    assert set(found) == {name for name, param in model.named_parameters() if param.requires_grad}
+    assert set(found) == {name for name, _ in model.named_parameters()}
     for name, group in found.items():
+        if not model.get_parameter(name).requires_grad:
+            continue
         expected = "flatten" if re.search(matrices, name) else "batch" if re.search(stacks, name) else None
         assert (name, group["matrices"], group["use_muon"]) == (name, expected, expected is not None)
         assert (group["adjust_lr_fn"], group["eps"]) == ("match_rms_adamw", 1e-15)
@@ -98,14 +100,14 @@ def test_the_summary_says_what_each_layer_gets_and_why():
         ["tied", "Linear", "AdamW", "a tied weight", "0"],
         ["conv", "Conv1d", "Muon", "a matrix of 4 × 24", "420"],
         ["depthwise", "Conv1d", "AdamW", "a grouped convolution", "136"],
-        ["rnn", "RNNCell", "AdamW", "not the weight of a layer that Muon knows", "72"],
+        ["rnn", "RNNCell", "Muon", "a matrix of 2 × 2", "32"],
         ["kept", "Linear", "AdamW", "in skip_layers", "56"],
         ["frozen", "Linear", "nothing", "frozen", "0"],
-        ["head", "Linear", "AdamW", "the output layer", "32"],
-        ["total", "1 layer gets Muon", "1,296"],
+        ["head", "Linear", "AdamW", "the output layer, by its name", "32"],
+        ["total", "2 layers get Muon", "1,256"],
     ]
     for twin in (copy.deepcopy(optimizer), pickle.loads(pickle.dumps(optimizer))):
-        assert re.search(r"group 0, 0 +Muon +a matrix of 4 × 24 +384\n(.|\n)* 1,296$", twin.summary())
+        assert re.search(r"group 0, 0 +Muon +a matrix of 4 × 24 +384\n(.|\n)* 1,256$", twin.summary())
 
 
 def test_what_cannot_be_sorted_is_refused():
