@@ -86,8 +86,18 @@ def overview(results: Results) -> str:
     return _table(_races(results, records), without=("fastopt, extra MB", "peer, extra MB"))
 
 
+def _beyond_the_compiled_steps(results: Results, suite: str) -> str:
+    """Without the rows that `compiled_steps` has, so that each figure stands once."""
+    key = itemgetter("workload", "algorithm")
+    shown = {key(ours) for race in RACES for ours, _ in race.records(results, COMPILED)}
+    rows = _races(results, [record for record in find(results, suite) if key(record) not in shown])
+    return _table(
+        rows, without=tuple(name for name in (rows[0] if rows else ()) if not any(row.get(name) for row in rows))
+    )
+
+
 def steps(results: Results) -> str:
-    return _table(_races(results, find(results, "step")))
+    return _beyond_the_compiled_steps(results, "step")
 
 
 def whole_steps(results: Results) -> str:
@@ -135,7 +145,7 @@ def muon_counts(results: Results) -> str:
 
 
 def merges(results: Results) -> str:
-    return _table(_races(results, find(results, "merge")))
+    return _beyond_the_compiled_steps(results, "merge")
 
 
 def state_sizes(results: Results) -> str:

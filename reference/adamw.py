@@ -37,7 +37,7 @@ def adamw(weight: Tensor, grad: Tensor, state: Any, c: Config) -> None:
 
 
 def decay(weight: Tensor, update: Tensor, c: Any) -> None:
-    """θ ← (1 − lr · λ)θ. Cautious decay (Chen et al., 2025) spares the elements that the update moves away from zero.
+    """θ ← (1 − lr · λ)θ. Cautious decay spares the elements that the update moves away from zero.
 
     https://arxiv.org/abs/2510.12402
     """
