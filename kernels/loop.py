@@ -103,35 +103,57 @@ def run(
 
     if obstacles == 0:
         whole = length // LOOP.width * LOOP.width  # the same, but the compiler sees that it is a multiple
-        totals = _loop(_Elements(addresses, start, whole, (), common), scalars, LOOP, True)
+        totals = _loop(_Elements(addresses, start, whole, (), common), scalars, LOOP, True, 1.0)
     else:
-        axes = [access.column(work.row, name, LAYOUT) for name in LOOP.axes()]
-        totals = _loop(_Elements(addresses, start, length, axes, common), scalars, LOOP, False)
-    ENTRIES: tl.constexpr = LOOP.entries
-    for entry in tl.static_range(ENTRIES):
-        if LOOP.sums_squares:
-            plain, shrunk = tl.sum(totals[0][entry], 0, keep_dims=True), tl.sum(totals[1][entry], 0, keep_dims=True)
-            total = tl.where(
-                plain < float("inf"), plain.to(tl.float64), shrunk.to(tl.float64) * (1 / _SHRINKING) * (1 / _SHRINKING)
-            )
-        else:
-            total = tl.sum(totals[entry], 0, keep_dims=True)
-        if not LOOP.by_matrix:  # a matrix's sums are over its own shards only, and not over their replicas
-            total = tl.where(access.column(work.row, "counted", LAYOUT), total, 0.0)
-        sums.store_partials(partials, entry, work.index, total)
+        totals = _narrow_loop(work, length, scalars, common, LAYOUT, LOOP, 1.0)
+    if LOOP.sums is not None:
+        added = [tl.sum(LOOP.get(totals, name), 0, keep_dims=True) for name in LOOP.sums.names()]
+        ENTRIES: tl.constexpr = LOOP.entries
+        together = added[0]
+        for entry in tl.static_range(ENTRIES):
+            _store_sum(work, partials, entry, added[entry], LAYOUT, LOOP)
+            together += added[entry]
+        if LOOP.sums_squares:  # noqa: SIM102, as the first is decided when compiling
+            if tl.sum(together, 0) == float("inf"):  # which is rare, so the first loop spends nothing on it
+                shrunk = _narrow_loop(work, length, scalars, common, LAYOUT, LOOP, _SHRINKING)
+                for entry in tl.static_range(ENTRIES):
+                    large = (
+                        tl.sum(shrunk[entry], 0, keep_dims=True).to(tl.float64) * (1 / _SHRINKING) * (1 / _SHRINKING)
+                    )
+                    total = tl.where(added[entry] < float("inf"), added[entry].to(tl.float64), large)
+                    _store_sum(work, partials, entry, total, LAYOUT, LOOP)
 
 
 @inline
-def _loop(elements: _Elements, scalars: tl.tuple, LOOP: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
+def _store_sum(
+    work: Work, partials: tl.tensor, ENTRY: tl.constexpr, total: tl.tensor, LAYOUT: tl.constexpr, LOOP: tl.constexpr
+) -> None:
+    if not LOOP.by_matrix:  # a matrix's sums are over its own shards only, and not over their replicas
+        total = tl.where(access.column(work.row, "counted", LAYOUT), total, 0.0)
+    sums.store_partials(partials, ENTRY, work.index, total)
+
+
+@inline
+def _narrow_loop(
+    work: Work, length: tl.tensor, scalars: tl.tuple, common: Common,
+    LAYOUT: tl.constexpr, LOOP: tl.constexpr, FACTOR: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    axes = [access.column(work.row, name, LAYOUT) for name in LOOP.axes()]
+    return _loop(_Elements(work.addresses, work.chunk.start, length, axes, common), scalars, LOOP, False, FACTOR)
+
+
+@inline
+def _loop(
+    elements: _Elements, scalars: tl.tuple, LOOP: tl.constexpr, WIDE: tl.constexpr, FACTOR: tl.constexpr
+) -> tl.tuple:
+    """In a sum of squares, each value is first multiplied by `FACTOR`."""
     zeros, at = tl.full([LOOP.tile], 0.0, tl.float32), elements.length * 0
     # Triton cannot pass an empty tuple out of a branch.
     totals = (zeros,) if LOOP.sums is None else LOOP.sums.cls(*[zeros for _ in LOOP.sums.names()])
-    if LOOP.sums_squares:
-        totals = (totals, totals)  # of the values, and of the values after shrinking
     loaded = [_fetch(elements, at, ahead, scalars, LOOP, WIDE) for ahead in LOOP.tiles(WIDE)]
     while at < elements.length:
         for each in tl.static_range(len(loaded)):
-            totals = _update(elements, at, each, loaded[each], scalars, totals, LOOP, WIDE)
+            totals = _update(elements, at, each, loaded[each], scalars, totals, LOOP, WIDE, FACTOR)
         at += len(loaded) * LOOP.tile
         # At the end of the body, or ptxas would spread the loads among the arithmetic, and wait more than once.
         loaded = [_fetch(elements, at, ahead, scalars, LOOP, WIDE) for ahead in LOOP.tiles(WIDE)]
@@ -201,7 +223,7 @@ def _read(
 @inline
 def _update(
     elements: _Elements, at: tl.tensor, AHEAD: tl.constexpr, loaded: tl.tuple, scalars: tl.tuple, totals: tl.tuple,
-    LOOP: tl.constexpr, WIDE: tl.constexpr,
+    LOOP: tl.constexpr, WIDE: tl.constexpr, FACTOR: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     offsets = _offsets(AHEAD, LOOP)
     hashes = (
@@ -215,9 +237,8 @@ def _update(
         LOOP.update(cells, scalars)
     elif LOOP.sums_squares:
         values, mask = LOOP.update(cells, scalars), at + offsets < elements.length
-        totals = (
-            _plus_squares(totals[0], values, 1.0, mask, LOOP),
-            _plus_squares(totals[1], values, _SHRINKING, mask, LOOP),
+        totals = LOOP.sums.cls(
+            *[_plus_square(LOOP.get(totals, name), LOOP.get(values, name), FACTOR, mask) for name in LOOP.sums.names()]
         )
     else:
         added, mask = LOOP.update(cells, scalars, totals), at + offsets < elements.length
@@ -228,18 +249,9 @@ def _update(
 
 
 @inline
-def _plus_squares(
-    totals: tl.tuple, values: tl.tuple, FACTOR: tl.constexpr, mask: tl.tensor, LOOP: tl.constexpr
-) -> tl.tuple:
-    return LOOP.sums.cls(
-        *[_plus_square(LOOP.get(totals, name), LOOP.get(values, name), FACTOR, mask) for name in LOOP.sums.names()]
-    )
-
-
-@inline
 def _plus_square(total: tl.tensor, value: tl.tensor, FACTOR: tl.constexpr, mask: tl.tensor) -> tl.tensor:
-    term = tl.where(mask, value, 0.0) * FACTOR
-    return tl.fma(term, term, total)
+    term = value * FACTOR
+    return tl.where(mask, tl.fma(term, term, total), total)
 
 
 @inline

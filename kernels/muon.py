@@ -6,6 +6,7 @@ import torch
 import triton.language as tl
 
 from fastopt.kernels import adam, newton_schulz
+from fastopt.kernels.kfac import held_still
 from fastopt.kernels.precision import load, store
 from fastopt.kernels.rule import OnStacks, Rule
 from fastopt.kernels.runtime import inline
@@ -82,10 +83,19 @@ def muon_step(tile: tl.tuple, s: Scalars) -> None:
     store(tile.weight, tl.fma(-s.rate, x, adam.kept_share(weight, x, s.kept, s.kept_if_growing) * weight))
 
 
+@inline
+def held_step(tile: tl.tuple, s: Scalars) -> None:
+    """KFAC's, which has no cautious decay."""
+    x = held_still(load(tile.x), load(tile.grad), load(tile.momentum_buffer))
+    store(tile.weight, tl.fma(-s.rate, x, s.kept * load(tile.weight)))
+
+
+STEP = Sweep(muon_step, reads=("weight", "x"))
+HELD_STEP = Sweep(held_step, reads=("weight", "x", "grad", "momentum_buffer"))
 _SWEEPS = (
     Sweep(muon_norm, reads=("grad", "momentum_buffer"), sums=Square, sums_squares=True),
     Sweep(muon_momentum, reads=("grad", "momentum_buffer"), overwrites=("x",), begin=begin_normalising),
     OnStacks(lambda x, c, states: newton_schulz.iterate(x, c.polynomials), settings=("polynomials",)),
-    Sweep(muon_step, reads=("weight", "x")),
+    STEP,
 )
-RULE = Rule(Scalars, prepare, _SWEEPS, scratch={"x": torch.float16})
+RULE = Rule(Scalars, prepare, _SWEEPS, {"holds_still": (*_SWEEPS[:-1], HELD_STEP)}, scratch={"x": torch.float16})

@@ -5,8 +5,17 @@ import triton.language as tl
 
 from fastopt.core.declarations import FADING_NORM
 from fastopt.kernels import newton_schulz
-from fastopt.kernels.kfac import held_still, precondition
-from fastopt.kernels.muon import Momentum, Normalising, Scalars, Square, begin_normalising, momentum_and_update
+from fastopt.kernels.kfac import precondition
+from fastopt.kernels.muon import (
+    HELD_STEP,
+    Momentum,
+    Normalising,
+    Scalars,
+    Square,
+    begin_normalising,
+    held_step,
+    momentum_and_update,
+)
 from fastopt.kernels.precision import load, store
 from fastopt.kernels.rule import OnStacks, Rule
 from fastopt.kernels.runtime import inline
@@ -51,12 +60,6 @@ def _begin_step(s: Scalars, square: Square, state: tl.tuple, numel: tl.tensor) -
     return Scalars(s.momentum, s.eps, s.kept, s.kept, s.rate / tl.where(norm < _FADING_NORM, _FADING_NORM, norm))
 
 
-@inline
-def orthogonal_step(tile: tl.tuple, s: Scalars) -> None:
-    x = held_still(load(tile.x), load(tile.grad), load(tile.momentum_buffer))
-    store(tile.weight, tl.fma(-s.rate, x, s.kept * load(tile.weight)))
-
-
 _SWEEPS = (
     Sweep(orthogonal_momentum, reads=("grad", "momentum_buffer"), overwrites=("direction",)),
     OnStacks(lambda direction, x, c, states: precondition(direction, states)),
@@ -64,6 +67,6 @@ _SWEEPS = (
     Sweep(normalise_direction, reads=("direction",), overwrites=("x",), begin=begin_normalising),
     OnStacks(lambda direction, x, c, states: newton_schulz.iterate(x, c.polynomials), settings=("polynomials",)),
     Sweep(orthogonal_norm, reads=("x",), sums=Square),
-    Sweep(orthogonal_step, reads=("weight", "x", "grad", "momentum_buffer"), begin=_begin_step),
+    Sweep(held_step, reads=HELD_STEP.reads, begin=_begin_step),
 )
 RULE = Rule(Scalars, prepare, _SWEEPS, scratch={"direction": torch.float32, "x": torch.float16}, stacks_in_a_round=4)

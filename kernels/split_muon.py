@@ -55,6 +55,8 @@ def _orthogonalise(parts: Tensor, c: Any) -> None:
 _SWEEPS = (
     Sweep(split_momentum, reads=("grad", "momentum_buffer"), overwrites=("x",)),
     OnStacks(orthogonalise_parts, settings=("polynomials", "eps", "adjust_lr_fn")),
-    Sweep(muon.muon_step, reads=("weight", "x")),
+    muon.STEP,
 )
-RULE = Rule(muon.Scalars, prepare, _SWEEPS, scratch={"x": torch.float32})
+RULE = Rule(
+    muon.Scalars, prepare, _SWEEPS, {"holds_still": (*_SWEEPS[:-1], muon.HELD_STEP)}, scratch={"x": torch.float32}
+)

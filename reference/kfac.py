@@ -56,7 +56,7 @@ def _times_blocks(matrix: Tensor, blocks: list[Tensor]) -> Tensor:
 
 
 def hold_still(direction: Tensor, grad: Tensor, moment: Tensor) -> None:
-    """The inverses mix a layer's elements, and would move those whose gradients the user masks."""
+    """The products mix a layer's elements, and would move those whose gradients the user masks."""
     direction.masked_fill_((grad == 0) & (moment == 0), 0)
 
 

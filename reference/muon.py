@@ -15,6 +15,7 @@ from fastopt.core.declarations import Algorithm, Fraction, NonNegative, Rate, Sl
 from fastopt.reference.adamw import decay
 from fastopt.reference.engine.norms import squared_norm
 from fastopt.reference.engine.scalars import add_scaled
+from fastopt.reference.kfac import hold_still
 
 Polynomial = tuple[float, float, float]  # a, b and k of x ↦ a·x + b·x³ + k·x⁵, which acts on the singular values
 QUINTIC = (3.4445, -4.7750, 2.0315)  # steep at zero, and content with any singular value from 0.7 to 1.2
@@ -31,6 +32,7 @@ class Config(NamedTuple):
     ns_coefficients: Annotated[tuple, checks.triples]  # one for all steps, or one for each
     adjust_lr_fn: Literal["original", "match_rms_adamw", "spectral_unclamped", None]
     cautious_wd: bool = False
+    holds_still: bool = False  # as KFAC does, for an element whose gradient is masked
 
     @property
     def polynomials(self) -> tuple[Polynomial, ...]:
@@ -52,24 +54,29 @@ class Split(NamedTuple):
 
 
 def muon(weight: Tensor, grad: Tensor, state: Any, c: Config) -> None:
-    _descend(weight, _update(grad, state, c), c)
+    _descend(weight, _update(grad, state, c), grad, state.momentum_buffer, c)
 
 
 def split_muon(weight: Tensor, grad: Tensor, state: Any, c: Config) -> None:
     """Each part steps as a matrix of its own. The state has the fields of a `Split`."""
-    update = _update(grad, state, c)
-    for part, own in zip(weight.split(state.sizes, state.axis), update.split(state.sizes, state.axis)):
-        _descend(part, own, c)
+    wholes = weight, _update(grad, state, c), grad, state.momentum_buffer
+    for part, update, own_grad, momentum in zip(*(whole.split(state.sizes, state.axis) for whole in wholes)):
+        _descend(part, update, own_grad, momentum, c)
 
 
 def _update(grad: Tensor, state: Any, c: Config) -> Tensor:
     # B ← μB + (1 − μ)g,  U = (1 − μ)g + μB
     momentum = state.momentum_buffer.lerp_(grad, 1 - c.momentum)
-    return grad.lerp(momentum, c.momentum) if c.nesterov else momentum
+    update = grad.lerp(momentum, c.momentum) if c.nesterov else momentum
+    if c.holds_still:
+        state.round_moments()
+    return update
 
 
-def _descend(weight: Tensor, update: Tensor, c: Config) -> None:
+def _descend(weight: Tensor, update: Tensor, grad: Tensor, momentum: Tensor, c: Config) -> None:
     x = orthogonalised(update, c.polynomials, c.eps)
+    if c.holds_still:
+        hold_still(x, grad, momentum)
     # θ ← (1 − lr · λ)θ − lr · s · X
     decay(weight, x, c)
     add_scaled(weight, x, -c.lr * c.scale(*weight.shape))

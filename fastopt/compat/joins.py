@@ -75,9 +75,26 @@ def joins_behind(root: Tensor | GradientEdge) -> Iterator[tuple[tuple[Any, int],
             pick = (node, output) if _kind(node) in _PICKS else None
         elif _size(node, output) == 1:  # every part has all of it
             continue
-        elif _kind(node) in _JOINS and _length(node, node, output) == _length(pick[0], *_inputs(pick[0])[0]):
+        elif _is_taken_apart(node, output, pick[0]):
             yield pick, node
         pending += [(child, number, pick) for child, number in _inputs(node)]
+
+
+def _is_taken_apart(node: Any, output: int, pick: Any) -> bool:
+    """Whether the node joins several tensors, and the pick is likely to take one of those out again."""
+    source = _inputs(pick)[0]
+    if _kind(node) == "CopySlices":  # as in `losses[task] = loss`
+        return _size(node, output) == _size(*source)
+    if _kind(node) not in _JOINS:
+        return False
+    if _length(node, node, output) == _length(pick, *source):
+        return True
+    has_one_for_each = len(node.next_functions) in (_size(node, output), _length(pick, *source))
+    return has_one_for_each and not all(_is_a_parameter(child) for child, _ in _inputs(node))
+
+
+def _is_a_parameter(node: Any) -> bool:
+    return _is_a_parameter(_inputs(node)[0][0]) if _kind(node) in _KEEP_THE_ORDER else not _inputs(node)
 
 
 def inputs_of(node: Any) -> list[GradientEdge]:

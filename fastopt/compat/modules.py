@@ -2,7 +2,7 @@
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -53,9 +53,9 @@ def show_hooks_to_the_compiler(module: nn.Module, cls: type) -> None:
         module._parameters = (_HookedParameters if is_hooked else dict)(module._parameters)
 
 
-def persistent_buffers(model: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
+def persistent_buffers(modules: Iterable[nn.Module]) -> list[tuple[nn.Module, str, Tensor]]:
     """The buffers that a checkpoint has, each with its module and name. The others are caches."""
-    found = ((module, *each) for module in model.modules() for each in module.named_buffers(recurse=False))
+    found = ((module, *each) for module in modules for each in module.named_buffers(recurse=False))
     return [(module, name, buffer) for module, name, buffer in found if name not in module._non_persistent_buffers_set]
 
 

@@ -1,5 +1,6 @@
 """The settings of the average of the weights, and the average of BatchNorm's statistics that goes with it."""
 
+from collections.abc import Sequence
 from itertools import repeat
 from typing import Any
 
@@ -45,17 +46,20 @@ def check_checkpoint(state_dict: StateDict) -> None:
 class BufferAverage:
     """Averages the model's running statistics as one flat tensor, which takes a few launches for them all."""
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
-        self._layers: list[nn.Module] = []
+    def __init__(self, model: Model, layers: Sequence[nn.Module] = ()) -> None:
+        self._model, self.layers = model, layers
+        self._is_kept = bool(layers)
 
     def __reduce__(self) -> tuple:
-        return BufferAverage, (self._model,)
+        """A copy may have no model, and then goes on with copies of these layers."""
+        return BufferAverage, (self._model, self.layers if self._is_kept else ())
 
     def provide(self, group: Group) -> None:
         """Find the statistics, and give the first group an average that fits them if it keeps one."""
-        self._layers = [each for each in self._model.modules() if getattr(each, "track_running_stats", False)]
-        if not (buffers := self._buffers()) or (group.get("ema_decay") is None and _VALUES not in group):
+        modules = self._model.modules() or self.layers
+        self.layers = [each for each in modules if getattr(each, "track_running_stats", False)]
+        self._is_kept = group.get("ema_decay") is not None or _VALUES in group
+        if not self._is_kept or not (buffers := self._buffers()):
             return
         device, dtype, size = buffers[0].device, working_dtype(buffers[0].dtype), sum(map(Tensor.numel, buffers))
         with torch.inference_mode(False):
@@ -64,12 +68,8 @@ class BufferAverage:
             group.update({_VALUES: group[_VALUES].to(device, dtype), _UPDATES: group[_UPDATES].to(device, torch.int64)})
 
     def _buffers(self) -> list[Tensor]:
-        found = (getattr(layer, name, None) for layer in self._layers for name in _STATISTICS)
+        found = (getattr(layer, name, None) for layer in self.layers for name in _STATISTICS)
         return [buffer for buffer in found if isinstance(buffer, Tensor) and not nn.parameter.is_lazy(buffer)]
-
-    @property
-    def has_layers(self) -> bool:
-        return bool(self._layers)
 
     def update(self, group: Group, averaging: Averaging, is_skipped: Tensor | None) -> None:
         if not (buffers := self._buffers()):
@@ -99,6 +99,12 @@ class BufferAverage:
             buffer: piece.view(buffer.shape).to(buffer).where(has_started.to(buffer.device), buffer)
             for buffer, piece in zip(buffers, pieces)
         }
+
+    def leave_in_the_model(self, group: Group) -> None:
+        for buffer, average in self.averages(group).items():
+            buffer.copy_(average)
+        if _UPDATES in group:
+            group[_UPDATES] = torch.zeros_like(group[_UPDATES])
 
     def read(self, group: Group, saved: Group) -> str | None:
         """Make a checkpoint's first group fit, and return a warning if its average cannot go on."""

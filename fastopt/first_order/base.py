@@ -158,7 +158,7 @@ class FirstOrderOptimizer(Optimizer):
             if self._formats.compensate == formats.STOCHASTIC and not is_capturing:
                 self._seeds.draw(plan, is_skipped)
             started.finish()
-            if averages and averages[0] and self._buffer_average.has_layers and any(p.grad is not None for p in params):
+            if averages and averages[0] and self._buffer_average.layers and any(p.grad is not None for p in params):
                 self._buffer_average.update(self.param_groups[0], averages[0], is_skipped())
             self._overwrites.note_step(plan.with_remainders)
             if clip is not None:
@@ -296,7 +296,9 @@ class FirstOrderOptimizer(Optimizer):
         self._follow_replaced_parameters()
         states = {param: self.state.get(param, {}) for param in self._params()}
         buffers = self._buffer_average.averages(self.param_groups[0]) if others == weights.THE_AVERAGE else {}
-        substitution = Substitution(states, self._model.module, self._planner.is_captured)
+        substitution = Substitution(
+            states, self._model.modules() or self._buffer_average.layers, self._planner.is_captured
+        )
         overwritten = set(self._overwrites.weights())
         matching = [param for param, state in states.items() if REMAINDER.key in state and param not in overwritten]
         try:
@@ -312,8 +314,7 @@ class FirstOrderOptimizer(Optimizer):
         params = self._params()
         in_order = [params[place] for place in self._model.agreed_order(params, self.param_groups)]
         weights.leave_in_the_model(list(dict.fromkeys(in_order)), self.state, self._overwrites)
-        for buffer, average in self._buffer_average.averages(self.param_groups[0]).items():
-            buffer.copy_(average)
+        self._buffer_average.leave_in_the_model(self.param_groups[0])
 
     @never_compiled
     def float32_state_dict(self, model: nn.Module) -> dict[str, Any]:

@@ -19,11 +19,11 @@ class Substitution:
     FSDP2 and CUDA graphs read the tensor's own memory, so there that is overwritten, and restored from a copy.
     """
 
-    def __init__(self, params: Iterable[Tensor], model: nn.Module | None, is_captured: bool) -> None:
+    def __init__(self, params: Iterable[Tensor], modules: Iterable[nn.Module], is_captured: bool) -> None:
         """Making one changes nothing."""
         params = list(params)
         self._sharded = fsdp.modules_holding(params) if any(map(sharding.is_sharded_type, params)) else []
-        self._buffers = [] if model is None else persistent_buffers(model)
+        self._buffers = persistent_buffers(modules)
         self._is_captured, self._hooks = is_captured, list[Any]()
         self._of_fsdp = {param for module in self._sharded for param, _ in fsdp.parameters(module)}
         self._memory: dict[Tensor, Tensor] = {}  # by the plain tensor that it belongs to

@@ -12,7 +12,7 @@ from fastopt.compat import fsdp
 from fastopt.core import sharding
 from fastopt.core.checkpoint import memory_of
 from fastopt.core.declarations import Slot
-from fastopt.core.formats import REMAINDER
+from fastopt.core.formats import AVERAGE_UPDATES, REMAINDER
 from fastopt.core.overwrites import Overwrites
 from fastopt.core.state import States, conform, value_in
 from fastopt.first_order import float32_weights
@@ -121,12 +121,12 @@ def _apart_from(model: nn.Module, exported: dict[str, Any]) -> dict[str, Any]:
 
 @torch.no_grad()
 def leave_in_the_model(params: Sequence[Tensor], states: States, overwrites: Overwrites) -> None:
-    """Give each parameter its average if it has one, and else its exact value, so that it needs no remainder."""
+    """Give each parameter its average if it has one, and else its exact value. A further run starts from that alone."""
     exact = float32_weights.exact_in(states, overwrites)
     for module in fsdp.modules_holding(params):
         fsdp.drop_gathered_weights(module)
     for place, param in enumerate(params):
         if state := states.get(param):
             float32_weights.round_into(param, THE_AVERAGE.of(param, state, exact(param)), seed=place)
-            if REMAINDER.key in state:
-                state[REMAINDER.key] = torch.zeros_like(state[REMAINDER.key])  # a checkpoint may share the old one
+            for key in state.keys() & {REMAINDER.key, AVERAGE_STARTED.key, AVERAGE_UPDATES.key}:
+                state[key] = torch.zeros_like(state[key])  # a checkpoint may share the old one

@@ -41,8 +41,8 @@ def check_heads_are_told_apart(roots: Sequence[Any], whole: autograd.Survey) -> 
         if len({frozenset(map(id, autograd.survey([edge]).leaves)) for edge in joins.inputs_of(join)}) > 1:
             raise RuntimeError(
                 'reduction="mean" must know which tasks reach each parameter, which torch.stack or torch.cat hides '
-                "when it joins several heads' results. Compute each loss from its own head and pass them in a list, "
-                'or use reduction="sum".'
+                "when it joins several heads' results, as does assigning them to one tensor. Compute each loss from "
+                'its own head and pass them in a list, or use reduction="sum".'
             )
     if not whole.compiled_outputs:
         return

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastopt.compat.autograd import Pass
 from fastopt.core.state import differs
 from fastopt.first_order.clipping import largest_magnitude
 from fastopt.torchsso.layer import ModelLayer
+from fastopt.torchsso.samples import Forward
 
 
 class Measured(NamedTuple):
@@ -32,7 +34,9 @@ class Accumulation:
     def __init__(self) -> None:
         self.is_spent = False  # whether the optimizer has cleared or used the gradients
         self._latest: weakref.WeakSet[Any] = weakref.WeakSet()  # the calls of the latest batch
+        self._forwards: set[Forward] = set()  # and their forward passes
         self._batch = 0
+        self._pass: Pass | None = None
         self._params: dict[ModelLayer, Tensor] = {}
         self._forget_earlier_batches()
 
@@ -45,9 +49,16 @@ class Accumulation:
         """A backward pass that writes `.grad` has reached this call of a layer."""
         self._batch, self._params[site.layer] = site.batch, site.param
         self._latest.add(site)
+        self._forwards.add(site.forward)
+        if not self._is_in_a_pass():
+            self._pass = Pass()
+
+    def _is_in_a_pass(self) -> bool:
+        return self._pass is not None and self._pass.is_running
 
     def begins_another_batch(self, site: Any) -> bool:
-        return bool(self._params) and (site.batch != self._batch or site in self._latest)
+        has_passes_of_its_own = site.forward not in self._forwards and not self._is_in_a_pass()
+        return bool(self._params) and (site.batch != self._batch or site in self._latest or has_passes_of_its_own)
 
     def close_batch(self, latest: dict[ModelLayer, Measured], next_site: Any, can_join: bool) -> None:
         # `model.zero_grad()` tells the optimizer nothing, and only the device knows whether it left zeros.
@@ -57,6 +68,7 @@ class Accumulation:
             self._sums, self._samples = self._plus(latest)
             self._keep_only_if(peak != 0, self._is_unjoinable | (next_site in self._latest or not can_join))
         self._latest.clear()
+        self._forwards.clear()
 
     def _keep_only_if(self, condition: Tensor, is_unjoinable: Any) -> None:
         self._samples = self._samples * condition

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 from torch import nn
@@ -23,6 +23,7 @@ class Run(TrainerCallback):
         trainer = self._trainer
         trainer.optimizer_cls_and_kwargs = (self._factory, {})
         internals.add_first_callback(trainer, self)  # since others may save the model when training ends
+        trainer.train = update_wrapper(partial(self._train, trainer.train), trainer.train)
         trainer.evaluation_loop = partial(self._evaluation_loop, trainer.evaluation_loop)
         if self._clips:
             internals.leave_gradients_alone(trainer)
@@ -48,6 +49,12 @@ class Run(TrainerCallback):
         )
         self._optimizer = self._recipe.build(model, set(trainer.get_decay_parameter_names(model)), arguments, max_norm)
         return self._optimizer
+
+    def _train(self, train: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return train(*arguments, **keywords)
+        finally:
+            self._is_training = False  # no callback hears of an interrupt
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         if self._optimizer is None or internals.unwrapped_optimizer(self._trainer) is not self._optimizer:

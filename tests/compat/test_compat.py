@@ -513,7 +513,7 @@ def operations_of(call):
 def test_persistent_buffers_are_those_of_a_checkpoint():
     model = nn.Sequential(nn.BatchNorm1d(2, affine=False))
     model.register_buffer("cache", torch.zeros(1), persistent=False)
-    assert [f"0.{name}" for _, name, _ in modules.persistent_buffers(model)] == list(model.state_dict())
+    assert [f"0.{name}" for _, name, _ in modules.persistent_buffers(model.modules())] == list(model.state_dict())
 
 
 @pytest.mark.usefixtures("trainer_on_one_gpu")

@@ -152,6 +152,14 @@ def test_they_resume_exactly(way, tmp_path):
     assert_same(averaged(twin, resumed), averaged(model, optimizer))
 
 
+def test_they_go_on_in_a_copy_of_the_model_and_the_optimizer():
+    fit(model := network(), optimizer := with_model(model), range(2))
+    twin, copied = copy.deepcopy((model, optimizer))
+    fit(model, optimizer, [2]), fit(twin, copied, [2])
+    assert_same(averaged(twin, copied), averaged(model, optimizer))
+    assert_same(twin.state_dict(), model.state_dict())
+
+
 def test_a_checkpoint_without_them_starts_them_afresh_and_one_of_another_model_is_refused():
     optimizer = with_model(model := network())
     fit(model, optimizer, range(2))

@@ -230,3 +230,15 @@ def test_only_the_weight_that_was_overwritten_loses_its_remainder():
     with torch.no_grad():
         model[0].bias.copy_(model[0].bias.clone())
     assert_same(optimizer.float32_state_dict(model), exact | {"0.bias": model[0].bias.detach().float()})
+
+
+@pytest.mark.parametrize("way", ["frozen for a step", "in a copy"])
+def test_an_overwritten_weight_stands_until_it_is_stepped(way):
+    fit(optimizer := fastopt.AdamW((model := network()).parameters(), lr=1e-4), model, 2)
+    if way == "in a copy":
+        model, optimizer = copy.deepcopy((model, optimizer))
+    model.load_state_dict(network().state_dict())
+    if way == "frozen for a step":
+        model[0].requires_grad_(False).zero_grad()
+        fit(optimizer, model, 1)
+    assert_same(optimizer.float32_state_dict(model)["0.weight"], network()[0].weight.detach().float())

@@ -9,7 +9,7 @@ from tests.support import ALGORITHMS, run_python
 pytest.importorskip("triton")
 
 # Beside float32 columns, 16-bit values move in 8-byte accesses.
-WITH_FLOAT16_SCRATCH = dict.fromkeys(("muon_momentum", "muon_step", "orthogonal_step", "normalise_direction"), 8)
+WITH_FLOAT16_SCRATCH = dict.fromkeys(("muon_momentum", "muon_step", "held_step", "normalise_direction"), 8)
 
 
 def on_both(first, second):

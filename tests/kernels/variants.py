@@ -55,9 +55,8 @@ def take_a_step(optimizer, model):
 def launch_first_order(algorithm, dtype, grad_dtype, compensate=True, moments="float32", transposed=False, ema=False):
     (cls, *settings), model = algorithm, model_of(dtype, grad_dtype, transposed)
     groups = [{"params": model.parameters(), "moments": moments, "ema_decay": 0.9 if ema else None}]
-    if settings == ["split"]:
-        groups[0]["split_sizes"] = (48, 16)
-    take_a_step(cls(groups, **dict.fromkeys(settings, True), backend="triton", compensate=compensate), model)
+    groups[0] |= {setting: (48, 16) if setting == "split_sizes" else True for setting in settings}
+    take_a_step(cls(groups, backend="triton", compensate=compensate), model)
 
 
 def launch_kfac(algorithm, dtype, grad_dtype, transposed, ema, **formats):
@@ -95,7 +94,8 @@ def first_order_algorithms():
     for name, cls in registry.by_algorithm().items():
         yield (cls,)
         yield from ((cls, setting) for setting in backends.module(backends.KERNELS, name).RULE.variants)
-    yield fastopt.Muon, "split"
+    yield fastopt.Muon, "split_sizes"
+    yield fastopt.Muon, "split_sizes", "holds_still"
 
 
 def matrix():

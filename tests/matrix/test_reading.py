@@ -37,6 +37,10 @@ def named(**layers):
     return nn.ModuleDict(layers)
 
 
+def classifier():
+    return named(head=nn.Linear(8, 3), body=block())
+
+
 ONE = {"num_hidden_layers": 1}
 # Each model, the layers with a hidden matrix's kind of weight that take AdamW's step, and the splits.
 MODELS = {
@@ -86,6 +90,24 @@ MODELS = {
     "a hidden layer as wide": (lambda: named(a=nn.Embedding(16, 8), b=block(), c=nn.LayerNorm(8)), "", []),
     "a wrapped MLP": (lambda: named(layers=block()), "layers.2", []),
     "a stage of one block": (lambda: named(block3=block()), "", []),
+    "a stage with a list of one": (lambda: named(h=nn.ModuleList([named(up=block(), fc=nn.Linear(8, 8))])), "", []),
+    "a stage of one layer": (lambda: named(layer=block()), "", []),
+    "several models": (lambda: nn.ModuleList([classifier(), classifier()]), "0.head 1.head", []),
+    "a name with layer in it": (lambda: named(player=classifier(), critic=classifier()), "player.head critic.head", []),
+    "a regressor": (lambda: named(features=block(), regressor=block()), "regressor.2", []),
+    "a model beside its loss": (lambda: named(model=block()[:1], loss=block()[:1].append(nn.PReLU())), "model.0", []),
+    "a net before another": (lambda: named(net=block(), decoder=block()), "", []),
+    "a vocabulary at the end": (
+        lambda: named(a=nn.Embedding(9, 8), layers=block().append(nn.Linear(8, 9))),
+        "layers.3",
+        [],
+    ),
+    "as wide as a block's inside": (lambda: named(a=nn.Embedding(16, 8), b=block(), c=block()[:1]), "c.0", []),
+    "more positions than tokens": (
+        lambda: named(tokens=nn.Embedding(9, 8), places=nn.Embedding(99, 8), b=nn.Linear(8, 9), c=block()),
+        "b",
+        [],
+    ),
 }
 
 

@@ -34,6 +34,13 @@ def gradients(join, from_outputs=False, cls=fastopt.PCGrad, **options):
     return [param.grad for param in params]
 
 
+def assigned(losses):
+    joined = torch.zeros(len(losses), device=DEVICE)
+    for task, loss in enumerate(losses):
+        joined[task] = loss
+    return joined
+
+
 def listed(losses):
     return [weight * loss for weight, loss in zip(WEIGHTS, losses)]
 
@@ -60,8 +67,11 @@ def test_with_a_loss_scale_a_function_of_each_and_a_constant():
         (lambda losses: torch.stack(losses).flip(0), False),
         (lambda outputs: torch.cat(outputs, 1).square().mean(0), True),
         (lambda outputs: [column.square().mean() for column in torch.stack(outputs).split(1)], True),
+        (assigned, False),
+        (lambda losses: torch.stack([*losses, losses[0]])[:3], False),
+        (lambda outputs: torch.cat(outputs).view(3, -1).square().mean(1), True),
     ],
-    ids=["learned weights", "reordered", "joined outputs", "split outputs"],
+    ids=["learned weights", "reordered", "joined outputs", "split outputs", "assigned", "sliced", "reshaped outputs"],
 )
 def test_a_mean_is_refused_where_the_heads_cannot_be_told_apart(join, from_outputs):
     with pytest.raises(RuntimeError, match=r"torch\.stack or torch\.cat hides"):
@@ -69,7 +79,9 @@ def test_a_mean_is_refused_where_the_heads_cannot_be_told_apart(join, from_outpu
     assert all(grad.any() for grad in gradients(join, from_outputs))
 
 
-@pytest.mark.parametrize("case", ["a shared penalty", "two batches", "inside the trunk", "flat parameters"])
+@pytest.mark.parametrize(
+    "case", ["a shared penalty", "two batches", "inside the trunk", "flat parameters", "two parameters"]
+)
 def test_other_stacks_are_no_obstacle(case):
     first, second, head = (nn.Linear(4, size).to(DEVICE) for size in (2, 2, 2))
     x, params = randn(6, 4), [*first.parameters(), *second.parameters(), *head.parameters()]
@@ -77,6 +89,8 @@ def test_other_stacks_are_no_obstacle(case):
         losses = first(x).square().mean(0) + torch.stack([param.norm() for param in params]).sum()
     elif case == "flat parameters":
         losses = (randn(2, 30) * torch.cat([param.flatten() for param in params])).sum(-1)
+    elif case == "two parameters":
+        losses = (randn(2, 10) * torch.cat([first.weight.flatten(), first.bias])).sum(-1)
     elif case == "two batches":
         losses = torch.cat([first(x), first(2 * x)]).square().mean(0)
     else:

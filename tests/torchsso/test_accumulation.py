@@ -42,6 +42,19 @@ def test_parts_of_any_size_equal_the_joined_batch(shape, last_in_a_closure):
     assert_close(fit(shape, SIZES, last_in_a_closure), fit(shape, [sum(SIZES)]), 1e-12)
 
 
+@each_shape
+def test_so_do_parts_whose_forward_passes_all_come_first(shape):
+    optimizer = build(model := convnet(), shape=shape)
+    for seed in range(2):
+        optimizer.zero_grad()
+        data, target = batch(seed, torch.float64, size=sum(SIZES))
+        parts = zip(data.split(SIZES), target.split(SIZES))
+        for loss in [F.cross_entropy(model(x), y, reduction="sum") for x, y in parts]:
+            (loss / len(data)).backward()
+        optimizer.step()
+    assert_close(list(model.parameters()), fit(shape, [sum(SIZES)]), 1e-12)
+
+
 @pytest.mark.parametrize("set_to_none", [False, True])
 @pytest.mark.parametrize("owner", ["model", "optimizer"])
 def test_batches_whose_gradients_were_cleared_do_not_count(owner, set_to_none):

@@ -107,3 +107,25 @@ def test_batchnorms_statistics_are_left_averaged_too(tmp_path):
 
     trained(attached(trainer_for(model := Normalising(), tmp_path, label_names=["labels"]), ema_decay=0.9))
     assert_close([model.norm.running_mean], average_of(model.seen))
+
+
+def test_a_second_run_has_an_average_of_its_own(tmp_path):
+    trainer = attached(trainer_for(model := llama(), tmp_path, [history := History()]), ema_decay=0.9)
+    trained(trainer)
+    model.load_state_dict(llama().state_dict())
+    model.lm_head.requires_grad_(False)
+    result = trained(trainer)
+    assert_same(result[-1], weights_of(llama())[-1])
+    assert_close(result, average_of(history.weights[4:]))
+
+
+def test_after_an_interrupt_an_evaluation_is_of_what_would_be_saved(tmp_path):
+    class Interrupting(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **others):
+            if state.global_step == 3:
+                raise KeyboardInterrupt
+
+    trainer = attached(trainer_for(model := llama(), tmp_path, [Interrupting()]), ema_decay=0.9)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    assert trainer.evaluate()["eval_loss"] == trainer_for(model, tmp_path).evaluate()["eval_loss"]

@@ -47,8 +47,10 @@ _MUON: Group = {
     "eps": 1e-15,
     "adjust_lr_fn": "match_rms_adamw",
     "cautious_wd": False,
+    "holds_still": True,
+    "ns_steps": 5,
+    "ns_coefficients": QUINTIC,
 }
-_MUON |= {"ns_steps": 5, "ns_coefficients": QUINTIC}
 _FIXED_SETTINGS: dict[Algorithm, Group] = {
     ADAMW: PLAIN_ADAMW | {"cautious_wd": False},
     MUON: _MUON,

@@ -193,6 +193,7 @@ class Muon(FirstOrderOptimizer):
                 "ZeroRedundancyOptimizer must have Muon's own groups. Give it those of Muon.for_model, and no model=."
             )
         group["params"] = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+        self._follow_edited_groups()
         routes, groups = self._rules.routes(model), self.param_groups
         of_the_model = {param: route.split for param, route in routes.items() if group.get("split_sizes") is None}
         moving = self._never_stepped(map(sorting.tensor_of, group["params"])) if self._is_built else set()
@@ -213,7 +214,7 @@ class Muon(FirstOrderOptimizer):
         for param in moving:
             self.state.pop(param, None)
         if moving:
-            self._follow_replaced_parameters()
+            super()._follow_replaced_parameters()
 
     def _never_stepped(self, params: Iterable[Any]) -> set[Tensor]:
         wanted = set(map(id, params))
@@ -234,6 +235,7 @@ class Muon(FirstOrderOptimizer):
             1      Linear  AdamW  the output layer            280
             total                 1 layer gets Muon           924
         """
+        self._follow_edited_groups()
         members = {param: self._member(param, group) for group in self.param_groups for param in group["params"]}
         parts = {param: self._split_of(param, member.group) for param, member in members.items()}
         if (model := self._model.module) is None:
@@ -249,6 +251,21 @@ class Muon(FirstOrderOptimizer):
 
     def _split_of(self, param: Tensor, group: Group) -> Split | None:
         return splits.by_hand(group) or self._splits.get(self.param_groups, param)
+
+    def _follow_replaced_parameters(self) -> None:
+        self._follow_edited_groups()
+        super()._follow_replaced_parameters()
+
+    def _follow_edited_groups(self) -> None:
+        """Splits go by place, and the user may have filtered or reordered a group's parameters."""
+        if (model := self._model.module) is None or not self._splits.by_place:
+            return
+        if self._roster.ids != list(map(id, self._params())):
+            of_the_model = {
+                param: route.split for param, route in self._rules._replace(split=True).routes(model).items()
+            }
+            self._splits = Splits.of(self.param_groups, self._splits.by_param(self.param_groups) | of_the_model)
+            super()._follow_replaced_parameters()
 
     def _host_states(self) -> Mapping[int, Split]:
         return self._splits.of_each_place(self.param_groups)
@@ -313,7 +330,8 @@ class Muon(FirstOrderOptimizer):
 
     def _load(self, state_dict: StateDict) -> None:
         """A checkpoint that is not sorted as today goes on with the groups that it was saved with."""
-        own = list(self.param_groups)
+        self._follow_edited_groups()
+        own, own_splits = list(self.param_groups), self._splits
         with validation.refusing(self._name):
             validation.check_outline(state_dict)
         saved, model = state_dict["param_groups"], self._model.module
@@ -323,7 +341,7 @@ class Muon(FirstOrderOptimizer):
         try:
             super()._load(state_dict)
         except BaseException:
-            self.param_groups[:] = own
+            self.param_groups[:], self._splits = own, own_splits
             raise
         for param in {param for group in own for param in group["params"]}.difference(self._params()):
             self.state.pop(param, None)
@@ -349,6 +367,7 @@ class Muon(FirstOrderOptimizer):
 
     @never_compiled
     def _step(self) -> None:
+        self._follow_edited_groups()
         for group in self.param_groups:
             if "max_momentum" in group:
                 _follow_cycled_momentum(group)

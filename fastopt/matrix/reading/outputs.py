@@ -21,10 +21,12 @@ LAST = "the output layer"
 
 _CUSTOMARY = re.compile(
     r"(?!conv_head$|pre_|multi_|attention_)(\w+_)?(heads?|classifiers?|logits|score|pred)(_?\d+|_dist)?"
-    r"|unembed(ding)?|readout|(final|output)_layer"
+    r"|unembed(ding)?|readout|regressor|(final|output)_layers?"
 )
 _CUSTOMARY_FOR_A_LAYER = ("fc", "output", "conv_out", "proj_out")  # as a container's name, these say nothing
-_BLOCK = re.compile("block|layer", re.IGNORECASE)
+_BLOCK_NAME = re.compile(r"(^|_)(block|layer)s?($|_|\d)")
+_BLOCK_CLASS = re.compile("Block|Layer")
+_WRAPPED = ("model", "module", "net", "network")  # what a training module calls the model that it holds
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -33,13 +35,15 @@ def is_linear(module: nn.Module) -> bool:
 
 def found_in(model: nn.Module) -> dict[nn.Module, str]:
     """The strongest evidence for each output layer, and for each module inside one, such as an adapter."""
-    outside_blocks = list(_outside_blocks(model))
+    outside_blocks = list(_outside_blocks(model, has_whole_models=isinstance(model, nn.ModuleList)))
     customary = [layer for name, module in outside_blocks if _is_customary(name, module) for layer in _ends_of(module)]
-    last = _last_layer(model)
     # A hidden layer may be as wide as the vocabulary by chance, but then another layer takes that width in.
     taken_in = {_sides(layer)[0] for layer in _layers_in(model)}
-    layers = (module for _, module in outside_blocks if _is_layer(module))
-    ends = [*customary, *last, *(layer for layer in layers if _sides(layer)[1] not in taken_in)]
+    layers, final = [module for _, module in outside_blocks if _is_layer(module)], _layers_in(model)[-1:]
+    held = [layer for name, part in _parts(model) if name in _WRAPPED for layer in _last_layer(part)]
+    unread = {layer for layer in (*layers, *final, *held) if _sides(layer)[1] not in taken_in}
+    last = [*_last_layer(model), *unread.intersection(held)]
+    ends = {*customary, *last, *unread, *(layer for layer in final if layer in layers)}
     vocabularies, labels = _vocabularies(model), _sizes_named(model, ("num_labels", "num_classes"))
     evidence = {
         LAST: last,
@@ -96,14 +100,15 @@ def _layers_in(module: nn.Module) -> list[nn.Module]:
     return [module] if _is_layer(module) else [layer for _, child in _parts(module) for layer in _layers_in(child)]
 
 
-def _outside_blocks(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def _outside_blocks(module: nn.Module, has_whole_models: bool = False) -> Iterator[tuple[str, nn.Module]]:
     """Each module's own name and the module, without what is inside a repeated block or a layer."""
     parts = _parts(module)
     uses = Counter(type(child) for _, child in parts)
     for name, child in parts:
         yield name, child
-        is_repeated = name.isdigit() and (uses[type(child)] > 1 or _BLOCK.search(type(child).__name__))
-        if not (_is_layer(child) or is_repeated or _BLOCK.search(name)):
+        is_one_of_many = not has_whole_models and (uses[type(child)] > 1 or isinstance(module, nn.ModuleList))
+        is_repeated = name.isdigit() and (is_one_of_many or _BLOCK_CLASS.search(type(child).__name__))
+        if not (_is_layer(child) or is_repeated or _BLOCK_NAME.search(name)):
             yield from _outside_blocks(child)
 
 
@@ -133,15 +138,14 @@ def _last_layer(model: nn.Module) -> list[nn.Module]:
     ):
         return []
     name, last = parts[-1]
-    is_a_block = re.search(r"\d|block", name) is not None
+    is_a_block = re.search(r"\d|block|^layer$", name) is not None
     is_wrapped = len(parts) == 1 and not is_a_block and next(model.parameters(recurse=False), None) is None
     return _last_layer(last) if is_wrapped or _is_layer(last) else []
 
 
 def _vocabularies(model: nn.Module) -> set[int]:
-    """A smaller table than the largest is likely to be of positions."""
-    tables = [module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)]
-    return _sizes_named(model, ("vocab_size",)) or set(sorted(tables)[-1:])
+    tables = {module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)}
+    return _sizes_named(model, ("vocab_size",)) or tables
 
 
 def _sizes_named(model: nn.Module, names: Iterable[str]) -> set[int]:

@@ -146,3 +146,16 @@ def test_overdue_weights_that_do_not_exist_are_refused():
     state["param_groups"][0]["updates"] = (1, (6,))
     with pytest.raises(ValueError, match="name parameters that it does not have"):
         optimizer.load_state_dict(state)
+
+
+@pytest.mark.parametrize("moments", ["float32", "8bit"])
+def test_masks_hold_in_the_matrices_that_take_muons_step(moments, backend):
+    attention = nn.MultiheadAttention(64, 2, bias=False).to(DEVICE)
+    optimizer = build(attention, lr=0.25, weight_decay=2.0, orthogonalize=True, moments=moments, backend=backend)
+    starts = {param: param.detach().clone() for param in attention.parameters()}
+    for param in starts:
+        param.grad = randn(*param.shape, seed=1).relu()
+    optimizer.step()
+    for param, start in starts.items():
+        assert_same(param[param.grad == 0], start[param.grad == 0] / 2)
+        assert (param != start / 2)[param.grad != 0].float().mean() > 0.99

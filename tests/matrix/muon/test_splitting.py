@@ -127,3 +127,19 @@ def test_gpt2s_step_stays_within_120_launches_and_needs_no_wait():
     )
     assert ours.launches <= 120 and ours.waits == 0
     assert 0.8 * theirs.operations < ours.operations <= 0.875 * theirs.operations
+
+
+@pytest.mark.parametrize("edit", [lambda params: params[1:], lambda params: params[::-1]], ids=["filtered", "reversed"])
+def test_the_splits_follow_their_parameters_when_a_groups_list_is_edited(edit):
+    runs = []
+    for is_edited in (False, True):
+        torch.manual_seed(0)
+        layers = nn.Linear(8, 8).requires_grad_(False), nn.MultiheadAttention(8, 2), nn.Linear(8, 24), nn.Linear(8, 24)
+        optimizer = fastopt.Muon.for_model(model := nn.Sequential(*layers).to(DEVICE), output_layers=())
+        if is_edited:
+            optimizer.param_groups[0]["params"] = edit(optimizer.param_groups[0]["params"])
+        for seed, param in enumerate(model[1:].parameters()):
+            param.grad = randn(*param.shape, seed=seed)
+        optimizer.step()
+        runs.append(list(model.parameters()))
+    assert_same(*runs)
