@@ -36,7 +36,8 @@ def test_a_signature_spells_out_every_keyword_and_each_default_can_be_passed(cls
 @each(WITH_PARAMETERS)
 def test_in_one_process_the_model_changes_nothing_and_must_be_a_module(cls):
     model, plain = tiny_model(), tiny_model()
-    optimizer = build(cls, model, model=model)
+    as_without = {"output_layers": (), "eps": 1e-7, "adjust_lr_fn": "original"} if cls is fastopt.Muon else {}
+    optimizer = build(cls, model, model=model, **as_without)
     assert_same(fit(optimizer, model, range(2)), fit(build(cls, plain), plain, range(2)))
     assert_same(pickle.loads(pickle.dumps(optimizer)).state_dict(), copy.deepcopy(optimizer).state_dict())
     with pytest.raises(TypeError, match=r"takes an nn\.Module"):

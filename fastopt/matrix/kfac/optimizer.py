@@ -30,11 +30,12 @@ from fastopt.matrix.kfac import checkpoint as kfac_checkpoint
 from fastopt.matrix.kfac import factors, orthogonal, rounding, summary, watchdog
 from fastopt.matrix.kfac.capture import Capture
 from fastopt.matrix.kfac.clock import Clock
-from fastopt.matrix.kfac.layers import Layer, Verdict, survey
+from fastopt.matrix.kfac.layers import Layer
 from fastopt.matrix.kfac.overdue import Overdue
 from fastopt.matrix.kfac.ranks import Ranks
 from fastopt.matrix.kfac.refresh import FactorRefresh
-from fastopt.matrix.reading.routes import Route, Rules
+from fastopt.matrix.kfac.routing import Routing
+from fastopt.matrix.reading.routes import Rules
 from fastopt.reference.adamw import ADAMW, PLAIN_ADAMW
 from fastopt.reference.kfac import KFAC as GRAFTED_KFAC
 from fastopt.reference.kfac import Inverses
@@ -109,7 +110,7 @@ class KFAC(FirstOrderOptimizer):
     _other_keys = ("damping", "factor_decay")
     _dtypes = checks.FLOATS_AND_COMPLEX
     _needs_the_model = True
-    _made_by_attaching = ("_hooks", "_layers", "_modules", "_outline", "_preconditioned", "_with_muon", "_watchdog")
+    _made_by_attaching = ("_hooks", "_watchdog")
     _listener = forwarded("_hooks", "listener")
 
     def __init__(
@@ -138,11 +139,7 @@ class KFAC(FirstOrderOptimizer):
         self._refuse_shards()
         self._curvature_interval = checks.integer("curvature_interval", curvature_interval)
         self._inverse_interval = checks.integer("inverse_interval", inverse_interval)
-        self._max_factor_size = checks.integer("max_factor_size", max_factor_size)
-        self._rules, self._saved_routes = Rules.read(skip_layers, output_layers, split), orthogonal.SavedRoutes()
-        self._orthogonalize = checks.flag("orthogonalize", orthogonalize)
-        if self._rules.output_layers and not self._orthogonalize:
-            raise ValueError("output_layers counts only with orthogonalize=True. Name those layers in skip_layers.")
+        self._routes = Routing(model, Rules.read(skip_layers, output_layers, split), max_factor_size, orthogonalize)
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         defaults |= {"damping": damping, "factor_decay": factor_decay}
         params = model.parameters() if params is None else params
@@ -220,8 +217,10 @@ class KFAC(FirstOrderOptimizer):
             for group in self.param_groups
             for param in group["params"]
         }
-        interim = "Muon" if self._orthogonalize else "AdamW"
-        return summary.of_layers(self._survey(self._saved_routes), sizes, self._with_muon, why_waiting, interim)
+        interim = "Muon" if self._routes.orthogonalize else "AdamW"
+        return summary.of_layers(
+            self._routes.verdicts(self._params()), sizes, self._routes.with_muon, why_waiting, interim
+        )
 
     # Settings
 
@@ -254,26 +253,17 @@ class KFAC(FirstOrderOptimizer):
         return super()._config_for(algorithm, group)
 
     def _algorithm_of(self, param: Tensor, group: Group) -> Algorithm:
-        if (route := self._with_muon.get(id(param))) is not None:
-            return MUON if route.split is None else SPLIT_MUON
-        if id(param) not in self._preconditioned:
-            return ADAMW
-        return ORTHOGONAL_KFAC if self._orthogonalize else GRAFTED_KFAC
+        return self._routes.algorithm_of(param)
 
     def _has_many_matrices(self, param: Tensor, group: Group) -> bool:
-        return id(param) in self._with_muon and self._with_muon[id(param)].matrices == "batch"
+        return self._routes.has_many_matrices(param)
 
     def _routing(self) -> list[Any]:
-        return [*super()._routing(), self._preconditioned, self._with_muon]
+        return [*super()._routing(), self._routes.preconditioned, self._routes.with_muon]
 
     # The model
 
     def _attach(self) -> None:
-        self._layers: list[Layer] = []
-        self._modules: list[nn.Module] = []
-        self._outline: list[Any] | None = None
-        self._preconditioned: frozenset[int] = frozenset()  # the ids of the weights that take K-FAC's step
-        self._with_muon: dict[int, Route] = {}
         self._watchdog, self._has_been_loaded = watchdog.Watchdog(), self._clock.updates > 0
         self._hooks, self._has_stepped = Hooks(self._name, self._model, Capture(self._layer_of)), False
         self._schedule_capture()
@@ -282,33 +272,18 @@ class KFAC(FirstOrderOptimizer):
     def _refuse_shards(self) -> None:
         refuse_shards(self._name, self.model, "Use DDP, or fastopt.Muon or fastopt.AdamW under FSDP2")
 
-    def _survey(self, saved: orthogonal.SavedRoutes) -> list[Verdict]:
-        with_adamw = orthogonal.output_layers(self.model, self._rules, saved) if self._orthogonalize else {}
-        return list(survey(self.model, self._params(), self._rules.skip_layers, self._max_factor_size, with_adamw))
-
     def _follow_model(self, walks_the_modules: bool = True) -> list[Layer]:
-        """Find the layers again if parameters or modules have been added, replaced, pruned or given a shape."""
-        params = self._params()
-        if walks_the_modules:
-            self._modules = list(self.model.modules())
-        weights = map(own_weight, self._modules)
-        outline = [*map(id, params), *map(type, params), *map(id, self._modules), *map(id, weights), self._saved_routes]
-        if outline == self._outline and all(layer.weight.shape == layer.shape for layer in self._layers):
-            return self._layers
-        self._refuse_shards()
-        # A layer that is the same stays the same object, since its sums may be under way.
-        known = {(layer.module, id(layer.weight), layer.shape): layer for layer in self._layers}
-        found = [verdict.layer for verdict in self._survey(self._saved_routes) if verdict.layer is not None]
-        watchdog.warn_of_large_factors(found, params, self._notices)
-        self._layers = [known.get((layer.module, id(layer.weight), layer.shape), layer) for layer in found]
-        self._outline = outline
-        self._overdue.mark(self._layers)
-        if self._orthogonalize:
-            self._preconditioned = frozenset(id(layer.weight) for layer in self._layers)
-            self._with_muon = orthogonal.with_muon(self.model, self._rules, self._saved_routes, self._preconditioned)
-        if self._listener.close.alive:
-            self._listener.attach(self._layers)
-        return self._layers
+        """The layers, which are found again if the model has changed."""
+        params, routes = self._params(), self._routes
+        if routes.is_outdated(params, walks_the_modules):
+            self._refuse_shards()
+            found = [verdict.layer for verdict in routes.verdicts(params) if verdict.layer is not None]
+            watchdog.warn_of_large_factors(found, params, self._notices)
+            routes.adopt(found, params)
+            self._overdue.mark(routes.layers)
+            if self._listener.close.alive:
+                self._listener.attach(routes.layers)
+        return routes.layers
 
     def _layer_of(self, module: nn.Module) -> Layer | None:
         """The layer of a module whose weight has changed, or None if that is only lent, as by `functional_call`."""
@@ -338,7 +313,7 @@ class KFAC(FirstOrderOptimizer):
     def _schedule_capture(self) -> None:
         self._listener.measures = self._is_due(self.curvature_interval)
         self._listener.active = self._listener.measures or self._is_due(self.inverse_interval)
-        self._overdue.mark(self._layers)
+        self._overdue.mark(self._routes.layers)
 
     def _settle_the_clock(self) -> None:
         self._clock.settle(iter(factorise.read(self._clock.questions())))
@@ -361,14 +336,14 @@ class KFAC(FirstOrderOptimizer):
             refresh, peak = self._refresh(group_of)
 
         host_states: dict[int, Any] = {
-            places[key]: each.split for key, each in self._with_muon.items() if key in places
+            places[key]: each.split for key, each in self._routes.with_muon.items() if key in places
         }
         for layer in layers:
             inverses = factors.inverses_in(layer, refresh.entries.get(layer) or self.state[layer.weight])
             host_states[places[id(layer.weight)]] = _HostState(inverses)
-        if not self._orthogonalize:
+        if not self._routes.orthogonalize:
             ready = (place for place, state in host_states.items() if state.inverses is not None)
-            self._preconditioned = frozenset(id(params[place]) for place in ready)
+            self._routes.preconditioned = frozenset(id(params[place]) for place in ready)
 
         was_skipped = self._update(host_states)()
         is_skipped = peak is not None and not math.isfinite(peak)
@@ -384,7 +359,7 @@ class KFAC(FirstOrderOptimizer):
         if is_skipped:
             return
 
-        is_all_adamw = not layers and not self._with_muon and any(param.grad is not None for param in params)
+        is_all_adamw = not layers and not self._routes.with_muon and any(param.grad is not None for param in params)
         trained = [layer for layer in layers if layer.weight.requires_grad]
         silent = self._watchdog.warnings(trained, refresh.stale, self.state, self.curvature_interval)
         silent += [watchdog.NOTHING] if is_all_adamw else []
@@ -411,7 +386,7 @@ class KFAC(FirstOrderOptimizer):
             is_on_time = self._clock.settle(answers)
             peak = next(answers) if peaks else None
             if is_on_time and math.isfinite(peak or 0):
-                refresh.settle(answers, self._orthogonalize)
+                refresh.settle(answers, self._routes.orthogonalize)
                 return refresh, peak
 
         overdue = {
@@ -432,7 +407,9 @@ class KFAC(FirstOrderOptimizer):
         if inverts or refresh.unheard - self._watchdog.reported:
             refresh.ask_for_stale_layers(self._watchdog.misses)
         if inverts:
-            refresh.invert({layer: self._rounding_error(layer, groups[layer]) for layer in groups}, self._orthogonalize)
+            refresh.invert(
+                {layer: self._rounding_error(layer, groups[layer]) for layer in groups}, self._routes.orthogonalize
+            )
         return refresh
 
     def _commit(self, refresh: FactorRefresh, was_skipped: Tensor | None) -> None:
@@ -472,19 +449,19 @@ class KFAC(FirstOrderOptimizer):
 
     def _load(self, state_dict: StateDict) -> None:
         """Each weight goes on with the step that it was taking."""
-        own = self._saved_routes
+        own = self._routes.saved
         try:
             super()._load(state_dict)
         except BaseException:
-            self._saved_routes = own
+            self._routes.saved = own
             self._follow_model()
             raise
 
     def _read_own(self, state_dict: StateDict) -> Reading:
         updates, overdue = kfac_checkpoint.take_updates(state_dict["param_groups"])
         saved = dict(validation.saved_states(self.param_groups, state_dict))
-        if self._orthogonalize:
-            self._saved_routes = orthogonal.SavedRoutes.of(saved)
+        if self._routes.orthogonalize:
+            self._routes.saved = orthogonal.SavedRoutes.of(saved)
         layers, params = self._follow_model(), self._params()
         for member in self._members():
             kfac_checkpoint.match_moments(saved[member.param], member.slots)

@@ -349,11 +349,11 @@ class Muon(FirstOrderOptimizer):
     def _read_own(self, state_dict: StateDict) -> Reading:
         saved_groups = state_dict["param_groups"]
         are_sorted, loaded = splits.has_splits(saved_groups[0]), Splits.taken_from(saved_groups)
+        if not all(0 <= index < len(self.param_groups[number]["params"]) for number, index in loaded.by_place):
+            raise ValueError("it splits a matrix that it does not have")
         loaded = self._splits if loaded.are_like(self._splits) else loaded
         for (number, index), split in loaded.by_place.items():
-            if not 0 <= index < len(params := self.param_groups[number]["params"]) or params[index].dim() < 2:
-                raise ValueError("it splits a matrix that it does not have")
-            splits.check(params[index], saved_groups[number]["matrices"] == "batch", split)
+            splits.check(self.param_groups[number]["params"][index], saved_groups[number]["matrices"] == "batch", split)
         for group, saved in zip(self.param_groups, saved_groups):
             if "max_momentum" in saved and "betas" not in saved:  # PyTorch's, whose scheduler writes the momentum
                 saved[_CYCLED] = group["betas"][0]

@@ -93,8 +93,8 @@ def by_hand(group: Group) -> Split | None:
 
 
 def check(param: Tensor, has_many_matrices: bool, split: Any) -> None:
-    sides = param.shape[-2:] if has_many_matrices else (param.shape[0], param.shape[1:].numel())
-    if split.axis not in (0, 1) or sum(split.sizes) != sides[split.axis] or min(split.sizes) < 1:
+    sides = param.shape[-2:] if has_many_matrices else (param.shape[:1].numel(), param.shape[1:].numel())
+    if param.dim() < 2 or split.axis not in (0, 1) or sum(split.sizes) != sides[split.axis] or min(split.sizes) < 1:
         raise ValueError(
             f"Parts of the sizes {list(split.sizes)} do not make up the {'columns' if split.axis else 'rows'} of "
             f'{checks.describe(param)}. Give it a group whose "split_sizes" do, or one with none.'
