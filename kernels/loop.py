@@ -114,7 +114,7 @@ def run(
             _store_sum(work, partials, entry, added[entry], LAYOUT, LOOP)
             together += added[entry]
         if LOOP.sums_squares:  # noqa: SIM102, as the first is decided when compiling
-            if tl.sum(together, 0) == float("inf"):  # which is rare, so the first loop spends nothing on it
+            if tl.sum(together, 0) == float("inf"):  # a spike, on which the first loop spends nothing
                 shrunk = _narrow_loop(work, length, scalars, common, LAYOUT, LOOP, _SHRINKING)
                 for entry in tl.static_range(ENTRIES):
                     large = (

@@ -277,7 +277,12 @@ class FirstOrderOptimizer(Optimizer):
     def using_ema_weights(self) -> AbstractContextManager[None]:
         """Put the average of the weights into the model for the length of a `with` block, to validate or save it.
 
-        A `model.state_dict()` from inside the block keeps the average. With `model=`, so do BatchNorm's statistics.
+        A `model.state_dict()` from inside keeps the average, with `model=` that of BatchNorm's statistics too. A tensor
+        that has no average yet stays as it is. On leaving, also by an exception, the model has its own weights again at
+        their own addresses, and with `model=` its own buffers. Inside, the optimizer refuses to step, load or save.
+
+        A CUDA graph of a forward pass sees the average only if the step is captured too. Under FSDP2, entering and
+        leaving reshards the modules. Under FSDP1 and `ZeroRedundancyOptimizer`, the block is refused.
 
         Example:
             >>> import torch, fastopt
@@ -320,6 +325,11 @@ class FirstOrderOptimizer(Optimizer):
     def float32_state_dict(self, model: nn.Module) -> dict[str, Any]:
         """Return `model.state_dict()` with each 16-bit parameter in float32, including what rounding dropped from it.
 
+        Buffers keep their dtypes, tied weights stay tied, and DTensors stay DTensors. A weight that has been loaded or
+        overwritten since the last step is exported as it stands, unless the optimizer has been loaded too, or the write
+        went through `.data`. Under `ZeroRedundancyOptimizer` it is refused: load the consolidated checkpoint into a
+        plain optimizer, and export from that.
+
         Args:
             model: The module whose parameters the optimizer trains.
 
@@ -337,6 +347,9 @@ class FirstOrderOptimizer(Optimizer):
     @never_compiled
     def load_float32_state_dict(self, model: nn.Module, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
         """Load weights as `model.load_state_dict` does, and keep what rounding to 16 bits drops from trained ones.
+
+        It works before the first step too. A frozen parameter has no state, and is only rounded. No other state
+        changes, so in the middle of a run, RangerLars's slow weights still pull toward the old weights.
 
         Args:
             model: The module whose parameters the optimizer trains.

@@ -82,5 +82,4 @@ def test_the_estimates_follow_from_the_tensors_that_a_step_leaves():
     full = bytes_a_parameter(torch.float32)
     sizes = [full, *(bytes_a_parameter(torch.bfloat16, **options) for options in formats), 2 + full / 100]
     rows = [list(map(float, row.split("|"))) for row in re.findall(r"(?m)^\|[^|]*\|([\d. |]+)\|$", PAGE)]
-    assert rows[:5] == [[round(billions * size) for billions in (1.5, 3, 8, 32)] for size in sizes]
-    assert rows[5:] == [[round(gigabytes / size, 1) for gigabytes in (16, 24, 48, 80)] for size in sizes]
+    assert rows == [[round(billions * size) for billions in (1.5, 3, 8, 32)] for size in sizes]
