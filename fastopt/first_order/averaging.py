@@ -79,8 +79,11 @@ class BufferAverage:
         average, updates = group[_VALUES], group[_UPDATES]
         statistics = torch.cat([buffer.to(average.device).flatten() for buffer in buffers]).to(average.dtype)
         # 1 − d, as for a weight, in few launches and with no branch on the count.
-        share = (9 / (updates + 10)).clamp(min=1 - averaging.decay) if averaging.warms_up else 1 - averaging.decay
-        share = torch.where(updates == 0, 1.0, share).to(average.dtype)
+        if averaging.warms_up:
+            share = (9 / (updates + 10)).to(average.dtype).clamp(min=1 - averaging.decay)
+        else:
+            share = average.new_full((), 1 - averaging.decay)
+        share.masked_fill_(updates == 0, 1.0)
         if is_skipped is None:
             average.lerp_(statistics, share)
             updates.add_(1)

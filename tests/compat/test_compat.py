@@ -206,7 +206,7 @@ def test_stacks_and_products_are_recognised():
     assert (first.whole.node, first.place, first.origin.node, first.shape) == (stack.grad_fn, 0, square.grad_fn, ())
     assert (constant.place, constant.origin, joins.element_behind(square)) == (1, None, None)
     joined = torch.cat([stack, stack])
-    assert [join for _, join in joins.joins_behind(joined.split(2)[0].sum())] == [joined.grad_fn]
+    assert [join for _, join in joins.joins_behind(joined.split(2)[0].sum())] == [joined.grad_fn, stack.grad_fn]
     assert not list(joins.joins_behind((joined[None] @ torch.ones(4, 2))[0, 0]))
     assert autograd.is_product_with(square * scale, scale) and not autograd.is_product_with(square, scale)
 

@@ -43,7 +43,10 @@ curv_kwargs: {damping: 0.25, ema_decay: 0.5, use_max_ema: false}
 
 
 def settings_for(cls):
-    return {key: value for key, value in yaml.safe_load(SETTINGS).items() if takes(cls, key)}
+    settings = {key: value for key, value in yaml.safe_load(SETTINGS).items() if takes(cls, key)}
+    if cls is fastopt.Muon:  # which is built here without a model, and so has no layers to skip
+        del settings["skip_layers"]
+    return settings
 
 
 def from_numpy(value, number=numpy.float32):

@@ -81,5 +81,6 @@ def test_the_estimates_follow_from_the_tensors_that_a_step_leaves():
     formats = [{}, {"moments": "8bit"}, {"moments": "8bit", "compensate": "stochastic"}]
     full = bytes_a_parameter(torch.float32)
     sizes = [full, *(bytes_a_parameter(torch.bfloat16, **options) for options in formats), 2 + full / 100]
-    rows = [list(map(float, row.split("|"))) for row in re.findall(r"(?m)^\|[^|]*\|([\d. |]+)\|$", PAGE)]
+    table = PAGE.partition("## What fits your GPU")[2]
+    rows = [list(map(float, row.split("|"))) for row in re.findall(r"(?m)^\|[^|]*\|([\d. |]+)\|$", table)]
     assert rows == [[round(billions * size) for billions in (1.5, 3, 8, 32)] for size in sizes]

@@ -17,7 +17,7 @@ def llama(dtype=torch.float32):
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.LlamaConfig(
-        vocab_size=len(WORDS), pad_token_id=0, eos_token_id=1, attn_implementation="eager", **sizes
+        vocab_size=len(WORDS), pad_token_id=0, eos_token_id=1, attn_implementation="eager", use_cache=False, **sizes
     )
     return transformers.LlamaForCausalLM(config).to(dtype)
 

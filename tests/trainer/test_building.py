@@ -77,7 +77,7 @@ def test_a_new_model_from_model_init_gets_a_new_optimizer(tmp_path):
     trainer = attached(
         transformers.Trainer(None, plain.args, train_dataset=plain.train_dataset, model_init=lambda: llama())
     )
-    assert_close([trained(trainer), trained(trainer)], [trained(plain)] * 2)
+    assert_same([trained(trainer), trained(trainer)], [trained(plain)] * 2)
 
 
 def test_bad_calls_are_refused_and_change_nothing(tmp_path):

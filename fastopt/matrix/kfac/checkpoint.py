@@ -1,5 +1,6 @@
 """Reading a checkpoint as KFAC's: its own, or AdamW's, which it can go on from."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,11 +12,11 @@ _ONLY_ADAMWS = ("amsgrad", "maximize", "decoupled_weight_decay", "foreach", "cap
 
 
 def put_updates(groups: list[Group], count: int, overdue: Sequence[int]) -> None:
-    """Save the count, in a pair with the places of any overdue weights.
+    """Save the count, or JSON of it and the places of the overdue weights if there are any.
 
-    They get no key of their own, since `torch.distributed.checkpoint` would then miss it in earlier releases' files.
+    `torch.distributed.checkpoint` would miss a new key in earlier releases' files, and takes tuples apart.
     """
-    groups[0][_UPDATES] = (count, tuple(overdue)) if overdue else count
+    groups[0][_UPDATES] = json.dumps({"count": count, "overdue": list(overdue)}) if overdue else count
 
 
 def take_updates(groups: list[Group]) -> tuple[int, Sequence[int]]:
@@ -24,12 +25,13 @@ def take_updates(groups: list[Group]) -> tuple[int, Sequence[int]]:
         for group in groups:
             _take_adamws_settings(group)
         return 0, ()
-    saved = groups[0].pop(_UPDATES, None)
-    count, overdue = saved if isinstance(saved, tuple | list) and len(saved) == 2 else (saved, ())
+    count, overdue = groups[0].pop(_UPDATES, None), []
+    if str(count).startswith("{"):
+        count, overdue = map(json.loads(count).get, ("count", "overdue"))
     if type(count) is not int or count < 0:
         raise ValueError(f"its first group has no count of {_UPDATES}, so it is neither KFAC's nor AdamW's")
     places = range(sum(len(group["params"]) for group in groups))
-    if not isinstance(overdue, tuple | list) or not all(type(place) is int and place in places for place in overdue):
+    if not isinstance(overdue, list) or not all(type(place) is int and place in places for place in overdue):
         raise ValueError(f"its {_UPDATES} name parameters that it does not have")
     return count, overdue
 

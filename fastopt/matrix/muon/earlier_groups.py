@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fastopt.core.declarations import Group
 from fastopt.core.model import named_modules_in, spellings
 from fastopt.first_order.averaging import BUFFER_KEYS
+from fastopt.matrix.muon import splits
 from fastopt.matrix.muon.sorting import by_route, tensor_of
 from fastopt.matrix.reading import outputs
 from fastopt.matrix.reading.routes import Route, Rules, route_of
@@ -62,8 +63,8 @@ def with_settings(found: list[Group], groups: list[Group], defaults: Group) -> l
 
 
 def _outline(group: Group) -> tuple:
-    matrices = group.get("matrices")
-    return len(group["params"]), bool(group.get("use_muon", True)), matrices[0] if type(matrices) is tuple else matrices
+    matrices, _ = splits.unpacked(group)
+    return len(group["params"]), bool(group.get("use_muon", True)), matrices
 
 
 def _groupings(

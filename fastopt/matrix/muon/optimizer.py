@@ -334,10 +334,10 @@ class Muon(FirstOrderOptimizer):
         own, own_splits = list(self.param_groups), self._splits
         with validation.refusing(self._name):
             validation.check_outline(state_dict)
-        saved, model = state_dict["param_groups"], self._model.module
-        if model is not None and not splits.has_splits(saved[0]):
-            found = earlier_groups.matching(saved, self._given, model, self._rules)
-            self.param_groups[:] = own if found is None else earlier_groups.with_settings(found, own, self.defaults)
+            saved, model = state_dict["param_groups"], self._model.module
+            if model is not None and not splits.has_splits(saved[0]):
+                found = earlier_groups.matching(saved, self._given, model, self._rules)
+                self.param_groups[:] = own if found is None else earlier_groups.with_settings(found, own, self.defaults)
         try:
             super()._load(state_dict)
         except BaseException:

@@ -1,5 +1,6 @@
 """Which of Muon's tensors hold several matrices, by the model's word or by their group's."""
 
+import json
 from collections.abc import Iterable, Mapping
 from itertools import accumulate
 from typing import Any
@@ -54,34 +55,40 @@ class Splits:
         return ((groups[number]["params"][index], split) for (number, index), split in self._within(groups))
 
     def save(self, saved_groups: list[Group], are_sorted: bool) -> None:
-        """A group's `matrices` becomes a pair of its value and its splits. A first one that is shows sorted groups.
+        """A group's `matrices` becomes JSON of its value and its splits. A first one that is shows sorted groups.
 
-        They get no key of their own, since `torch.distributed.checkpoint` would miss it in earlier releases' files.
+        `torch.distributed.checkpoint` would miss a new key in earlier releases' files, and takes tuples apart.
         """
         for number, group in enumerate(saved_groups):
-            own = tuple((index, *split) for (each, index), split in self.by_place.items() if each == number)
+            own = [(index, *split) for (each, index), split in self.by_place.items() if each == number]
             if own or (are_sorted and number == 0):
-                group["matrices"] = (group["matrices"], own)
+                group["matrices"] = json.dumps({"matrices": group["matrices"], "splits": own})
 
     @classmethod
     def taken_from(cls, saved_groups: list[Group]) -> "Splits":
         """The reverse of `save`."""
         by_place: dict[tuple[int, int], Split] = {}
         for number, group in enumerate(saved_groups):
-            if not has_splits(group):
-                continue
-            try:
-                group["matrices"], own = group["matrices"]
-                by_place |= {
-                    (number, int(index)): Split(int(axis), tuple(map(int, sizes))) for index, axis, sizes in own
-                }
-            except (TypeError, ValueError):
-                raise ValueError("a group's 'matrices' is damaged") from None
+            if has_splits(group):
+                group["matrices"], own = unpacked(group)
+                by_place |= {(number, index): split for index, split in own.items()}
         return cls(by_place)
 
 
 def has_splits(saved_group: Group) -> bool:
-    return isinstance(saved_group.get("matrices"), tuple | list)
+    return str(saved_group.get("matrices")).startswith("{")
+
+
+def unpacked(saved_group: Group) -> tuple[str | None, dict[int, Split]]:
+    """A group's own `matrices`, and the splits of its tensors by their index."""
+    if not has_splits(saved_group):
+        return saved_group.get("matrices"), {}
+    try:
+        saved = json.loads(saved_group["matrices"])
+        splits = {int(index): Split(int(axis), tuple(map(int, sizes))) for index, axis, sizes in saved["splits"]}
+        return saved["matrices"], splits
+    except (KeyError, TypeError, ValueError):
+        raise ValueError("a group's 'matrices' is damaged") from None
 
 
 def by_hand(group: Group) -> Split | None:

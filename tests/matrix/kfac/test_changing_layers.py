@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 
 import fastopt
 from bench.counts import count
@@ -124,7 +124,7 @@ def test_that_call_needs_no_wait(skip_nonfinite):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-@pytest.mark.parametrize("way", ["file", "distributed file", "copy"])
+@pytest.mark.parametrize("way", ["file", "distributed file", "gathered file", "copy"])
 def test_a_run_resumes_exactly_while_layers_are_overdue(way, tmp_path):
     optimizer, resumed = with_heads(skip_nonfinite=True), with_heads(skip_nonfinite=True)
     fit(optimizer, range(2), in_turn)
@@ -133,6 +133,10 @@ def test_a_run_resumes_exactly_while_layers_are_overdue(way, tmp_path):
         resumed = copy.deepcopy(optimizer)
     elif way == "file":
         resumed.load_state_dict(through_disk(optimizer.state_dict()))
+    elif way == "gathered file":
+        whole = StateDictOptions(full_state_dict=True)
+        state = through_disk(get_optimizer_state_dict(optimizer.model, optimizer, options=whole))
+        set_optimizer_state_dict(resumed.model, resumed, state, options=whole)
     else:
         pytest.importorskip("numpy")
         dcp.save(get_optimizer_state_dict(optimizer.model, optimizer), checkpoint_id=tmp_path, no_dist=True)
@@ -143,7 +147,7 @@ def test_a_run_resumes_exactly_while_layers_are_overdue(way, tmp_path):
 
 def test_overdue_weights_that_do_not_exist_are_refused():
     state = (optimizer := with_heads()).state_dict()
-    state["param_groups"][0]["updates"] = (1, (6,))
+    state["param_groups"][0]["updates"] = '{"count": 1, "overdue": [6]}'
     with pytest.raises(ValueError, match="name parameters that it does not have"):
         optimizer.load_state_dict(state)
 

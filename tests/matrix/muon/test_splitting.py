@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 
 import fastopt
 from bench import models, muon
@@ -107,10 +108,20 @@ def test_a_checkpoint_and_a_copy_carry_the_splits_without_the_model():
     whole = fastopt.Muon([{"params": layer.parameters(), "matrices": "flatten"}])
     whole.load_state_dict(saved := through_disk(optimizer.state_dict()))
     assert all("(4 + 4 + 4) × 4" in each.summary() for each in (whole, copy.deepcopy(optimizer)))
-    for damaged in (("flatten", ((0, 0, (4, 4)),)), ("flatten", ((7, 0, (4, 4, 4)),)), ("flatten", 3)):
-        saved["param_groups"][0]["matrices"] = damaged
+    for damaged in ("[[0, 0, [4, 4]]]", "[[7, 0, [4, 4, 4]]]", "3", "[["):
+        saved["param_groups"][0]["matrices"] = f'{{"matrices": "flatten", "splits": {damaged}}}'
         with pytest.raises(ValueError, match="cannot load"):
             whole.load_state_dict(saved)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("has_model", [True, False], ids=["with the model", "without it"])
+def test_a_gathered_checkpoint_carries_the_splits(has_model):
+    layer, whole = nn.MultiheadAttention(4, 2, bias=False).to(DEVICE), StateDictOptions(full_state_dict=True)
+    saved = through_disk(get_optimizer_state_dict(layer, fastopt.Muon.for_model(layer), options=whole))
+    resumed = fastopt.Muon.for_model(layer) if has_model else fastopt.Muon(layer.parameters())
+    set_optimizer_state_dict(layer, resumed, saved, options=whole)
+    assert "(4 + 4 + 4) × 4" in resumed.summary()
 
 
 @pytest.mark.parametrize("sizes", [(4, 4), (13, -1), (), 3, "6,6", (6.5, 5.5)], ids=str)
