@@ -26,7 +26,7 @@ def take_updates(groups: list[Group]) -> tuple[int, Sequence[int]]:
             _take_adamws_settings(group)
         return 0, ()
     count, overdue = groups[0].pop(_UPDATES, None), []
-    if str(count).startswith("{"):
+    if isinstance(count, str) and count.startswith("{"):
         count, overdue = map(json.loads(count).get, ("count", "overdue"))
     if type(count) is not int or count < 0:
         raise ValueError(f"its first group has no count of {_UPDATES}, so it is neither KFAC's nor AdamW's")

@@ -76,7 +76,8 @@ class Splits:
 
 
 def has_splits(saved_group: Group) -> bool:
-    return str(saved_group.get("matrices")).startswith("{")
+    matrices = saved_group.get("matrices")
+    return isinstance(matrices, str) and matrices.startswith("{")
 
 
 def unpacked(saved_group: Group) -> tuple[str | None, dict[int, Split]]:
