@@ -9,6 +9,7 @@ from itertools import repeat
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 
 from fastopt.compat import ddp
 from fastopt.core import checks, sharding
@@ -82,5 +83,5 @@ def _comparable(value: Any) -> Any:
         return value.group
     if sharding.is_distributed() and value is dist.group.WORLD:
         return None
-    value = checks.plain(value)
+    value = checks.plain(value.tolist() if isinstance(value, Tensor) else value)
     return list(value) if isinstance(value, tuple) else value
