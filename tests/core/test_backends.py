@@ -87,7 +87,8 @@ def test_without_triton_everything_runs():
     script = "import runpy, sys; sys.modules['triton'] = None; runpy.run_module('fastopt', run_name='__main__')"
     output = run_python("-c", script).stdout
     assert f"backend:  {'reference' if torch.cuda.is_available() else 'compiled'}" in output
-    assert output.count("ok\n") == len(fastopt.__all__) - 3  # two functions, and the distributed class
+    classes = [name for name in fastopt.__all__ if isinstance(getattr(fastopt, name), type)]
+    assert output.count("ok\n") == len(classes) - 1  # all but the distributed one
 
 
 @needs_triton
