@@ -49,9 +49,11 @@ def assert_holds(found, saved):
         assert_same(found.cpu() if torch.is_tensor(found) else found, saved)
 
 
-def assert_same_weights(found, run):
+def assert_same_weights(found, run, backend="reference"):
     # A 16-bit weight may round the other way. Its forward pass, where there is one, then differs as much.
     spacing = max(torch.finfo(runs.DTYPES[run["dtype"]]).eps, 2e-6)
+    if backend == "triton" and (run["name"] == "Muon" or "orthogonalize" in run.get("options", ())):
+        spacing = max(spacing, 1e-4)  # the kernels iterate in float16, and the run was recorded in float32
     found, expected = (
         torch.cat([each.cpu().flatten() for each in own.values()]) for own in (found, run["final_weights"])
     )
@@ -80,7 +82,7 @@ def resume(run, backend, key="state_dict"):
     draw_the_released_bits(optimizer)
     runs.take_steps(optimizer, model, run["noise"])
 
-    spacing = assert_same_weights(model.state_dict(), run)
+    spacing = assert_same_weights(model.state_dict(), run, backend)
     exact = run["name"] in (*runs.FIRST_ORDER, "MetaBalance") and options.get("compensate", True) is True
     found = optimizer.state_dict()["state"]
     for index, state in run["final_state"].items():

@@ -54,7 +54,8 @@ def test_each_part_is_normalised_orthogonalised_and_scaled_by_itself(shape, matr
 def test_a_models_projections_are_cut_along_their_own_axis(family, head, name, axis, sizes, split, backend):
     param = (model := language_model(family, head).to(DEVICE)).get_parameter(name)
     param.data.zero_()
-    param.grad = uneven_gradient(param.shape, sizes, axis)
+    # As one matrix, the uneven gradient is too ill-conditioned for the float16 iteration's usual bound.
+    param.grad = uneven_gradient(param.shape, sizes, axis) if split else randn(*param.shape)
     fastopt.Muon.for_model(model, lr=1, split=split, backend=backend).step()
     for part, grad in zip(param.split(sizes, axis), param.grad.split(sizes, axis)) if split else [(param, param.grad)]:
         part, grad = (part[1], grad[1]) if param.dim() == 3 else (part, grad)
