@@ -7,6 +7,7 @@ torchrun --standalone --nproc-per-node 2 -m examples.fsdp --steps 40    # goes o
 import argparse
 import itertools
 import os
+import sys
 from pathlib import Path
 
 import torch
@@ -61,6 +62,9 @@ def main():
             print(f"step {step}: loss {loss.item():.6f} on rank 0, gradient norm {optimizer.grad_norm.item():.6f}")
     dcp.save(training_state(model, optimizer, step), checkpoint_id=arguments.checkpoint)
     dist.destroy_process_group()
+    # A mesh keeps gloo's threads alive, and one that frees a tensor while Python shuts down aborts the process.
+    sys.stdout.flush()
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ def run_rank(rank, size, folder, function, arguments, on_gpus, warning_filters):
     except BaseException:
         (folder / f"rank{rank}.txt").write_text(f"rank {rank}: {traceback.format_exc()}")
         os._exit(1)
-    os._exit(0)
+    os._exit(0)  # gloo's threads can abort a Python that is shutting down
 
 
 @pytest.fixture

@@ -98,6 +98,7 @@ def _record_on_a_rank(rank, folder, path):
     if rank == 0:
         torch.save(recorded, path)
     dist.destroy_process_group()
+    os._exit(0)  # gloo's threads outlive this, and can abort a Python that is shutting down
 
 
 if __name__ == "__main__":
